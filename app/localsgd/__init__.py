@@ -1,0 +1,1 @@
+"""Train one model across machines that cannot pool their data."""

@@ -1,0 +1,1 @@
+"""The client: `join`, its optimizer hooks, the connection and the data readers."""

@@ -1,0 +1,1 @@
+"""What both ends share: settings, tensor layout, codecs, algorithms and errors."""

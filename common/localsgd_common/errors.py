@@ -1,0 +1,37 @@
+"""The errors that users see. Each message names its cause and stands without a traceback."""
+
+
+class Error(Exception):
+    """Base of everything that localsgd raises on purpose."""
+
+
+class SettingsError(Error):
+    """A setting or argument is unknown, out of range or at odds with another."""
+
+
+class ModelError(Error):
+    """The model or optimizer does not match the run, or cannot be trained correctly."""
+
+
+class DataError(Error):
+    """A data file or loader cannot be used as it is."""
+
+
+class StorageError(Error):
+    """A run folder, state folder or model file is missing, damaged or in use."""
+
+
+class AccessError(Error):
+    """An invite, token or certificate is missing, damaged or not accepted."""
+
+
+class NetworkError(Error):
+    """An address cannot be listened on, or the coordinator cannot be reached."""
+
+
+class ProtocolError(Error):
+    """The peer sent something that the protocol does not allow."""
+
+
+class RunFailedError(Error):
+    """The coordinator ended the run without finishing it."""

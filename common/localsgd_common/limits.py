@@ -1,0 +1,19 @@
+"""Stated limits. Whatever passes one is refused before memory is set aside for it."""
+
+import re
+
+MAX_CLIENTS = 10_000
+MAX_TENSORS = 20_000
+MAX_TENSOR_NAME = 512
+MAX_DIMENSIONS = 16
+MAX_LOCAL_STEPS = 10**9
+MAX_EXAMPLES = 10**15
+MAX_METRICS = 64
+"""Distinct metric names, for one client and for the whole run."""
+MAX_METRIC_NAME = 128
+MAX_MESSAGE_BYTES = 8 << 20
+MAX_UNASKED_MESSAGES_PER_SECOND = 100
+"""Messages that carry no part of an update that the coordinator is waiting for."""
+
+CLIENT_NAME = re.compile(r"[^\W_][\w.@-]{0,63}")
+CLIENT_NAME_RULE = "up to 64 letters, digits and `_.@-`, starting with a letter or digit"

@@ -1,0 +1,112 @@
+"""What a run reports about itself: the schema of `/status`, `/rounds` and the stored history."""
+
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+RunState = Literal["waiting", "training", "paused", "finished", "failed"]
+ClientState = Literal[
+    "idle", "downloading", "training", "uploading", "reported", "late", "lost", "left", "finished"
+]
+EventKind = Literal[
+    "started", "resumed", "joined", "left", "lost", "late", "refused", "revoked", "rejected",
+    "storage", "control", "decision", "finished", "failed",
+]  # fmt: skip
+
+# A value that is not finite is None, so that every report is valid JSON.
+Metrics = dict[str, float | None]
+
+
+class ClientRound(BaseModel):
+    """One client's part in one round."""
+
+    name: str
+    weight: float = Field(description="Its share of the average; a round's shares sum to 1.")
+    steps: int
+    compute_seconds: float
+    transfer_seconds: float
+    wait_seconds: float = Field(description="Time spent waiting for the others and the commit.")
+    bytes_up: int
+    bytes_down: int
+    update_norm: float = Field(description="The length of its change to the parameters.")
+    alignment: float | None = Field(description="Cosine between its update and the mean update.")
+    metrics: Metrics = Field(description="The mean over the round of what it logged.")
+
+
+class RoundRecord(BaseModel):
+    """One committed round."""
+
+    round: int
+    finished_at: float = Field(description="Seconds since the Unix epoch.")
+    seconds: float
+    local_steps: int
+    correction: str = Field(description="`none`, `proximal` or `control`.")
+    outer_momentum: float
+    clients: list[ClientRound]
+    missing: list[str] = Field(description="Clients that were asked and did not report.")
+    rejected: dict[str, str] = Field(description="Why each refused update was refused, by sender.")
+    metrics: Metrics = Field(description="The weighted mean of what the clients logged.")
+    update_norm: float = Field(description="The length of the mean update.")
+    drift: float = Field(description="Mean squared distance of the clients from their average.")
+    heterogeneity: float | None = Field(description="The estimate of σ_f².")
+    heterogeneity_biased: bool = Field(description="True unless control variates measured it.")
+    advice: str | None = None
+    decision: str | None = Field(None, description="What `auto` changed after it, and why.")
+
+
+class WorstClient(BaseModel):
+    name: str
+    value: float
+
+
+class Evaluation(BaseModel):
+    """How the global model after `round` does on held-out data."""
+
+    round: int
+    metrics: Metrics = Field(description="The weighted mean over clients, and central metrics.")
+    clients: dict[str, Metrics]
+    worst: dict[str, WorstClient] = Field(description="The worst client, by metric.")
+
+
+class Event(BaseModel):
+    """Something that an operator may want to look up later."""
+
+    id: int = 0
+    time: float
+    kind: EventKind
+    client: str | None
+    message: str
+
+
+class ClientStatus(BaseModel):
+    name: str
+    state: ClientState
+    device: str
+    examples: int
+    last_round: int = Field(description="The last round in which its update counted.")
+    bytes_up: int
+    bytes_down: int
+    progress: float | None = Field(None, description="The share done of a transfer under way.")
+
+
+class Status(BaseModel):
+    """The run at this moment."""
+
+    state: RunState
+    reason: str
+    round: int = Field(description="Committed rounds.")
+    rounds: int
+    local_steps: int
+    algorithm: str
+    metrics: Metrics = Field(description="The latest value of each metric.")
+    evaluation: Evaluation | None = None
+    best_round: int | None = None
+    heterogeneity: float | None = Field(None, description="The estimate of σ_f².")
+    heterogeneity_biased: bool = True
+    drift: float | None = None
+    advice: str | None = None
+    decision: str | None = Field(None, description="The last change that `auto` made, and why.")
+    round_seconds: float | None = Field(None, description="A moving average of recent rounds.")
+    estimated_finish: float | None = Field(None, description="Seconds since the Unix epoch.")
+    model_bytes: int | None = Field(None, description="The size of what trains.")
+    clients: list[ClientStatus]

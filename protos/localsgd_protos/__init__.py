@@ -1,0 +1,1 @@
+"""The wire contract between the coordinator and its clients."""
