@@ -1,0 +1,60 @@
+"""`localsgd invite`."""
+
+from pathlib import Path
+
+from localsgd_common.errors import AccessError, StorageError
+
+
+def invite(
+    name: str,
+    *,
+    dir: Path = Path("run"),
+    address: str | None = None,
+    out: Path | None = None,
+    authority: str | None = None,
+    replace: bool = False,
+) -> None:
+    """Admit a client, before or during a run, and write the one file that it needs.
+
+    Parameters
+    ----------
+    name
+        The client's name in this run.
+    dir
+        The run folder.
+    address
+        HOST:PORT at which this client reaches the coordinator. Default: this machine's name,
+        and the port on which the coordinator last listened, or 50051.
+    out
+        The file to write. Default: NAME.invite.
+    authority
+        For a coordinator or proxy with a certificate of your own: the PEM file of the authority
+        that signed it, or `public` for one that browsers trust.
+    replace
+        Revoke the invite that this name already has.
+    """
+    from localsgd_server.access import create_invite
+
+    out = out or Path(f"{name}.invite")
+    if out.exists() and not _is_invite_for(name, out):
+        raise StorageError(f"{out} exists and is not an invite for {name}; choose another `--out`")
+    made = create_invite(
+        dir,
+        name,
+        address,
+        authority="public" if authority == "public" else Path(authority) if authority else None,
+        replace=replace,
+        out=out,
+    )
+    print(f"Wrote {out}, with which {name} joins at {made.address}. Send it privately.")
+    if address is None:
+        print("If that machine knows this one by another address, edit `address` in the file.")
+
+
+def _is_invite_for(name: str, path: Path) -> bool:
+    from localsgd_common.invite import Invite
+
+    try:
+        return path.is_file() and Invite.load(path).name == name
+    except AccessError:
+        return False

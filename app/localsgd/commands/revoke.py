@@ -1,0 +1,19 @@
+"""`localsgd revoke`."""
+
+from pathlib import Path
+
+
+def revoke(name: str, *, dir: Path = Path("run")) -> None:
+    """Remove a client, before or during a run. If it is connected, it is cut off.
+
+    Parameters
+    ----------
+    name
+        The name on its invite.
+    dir
+        The run folder.
+    """
+    from localsgd_server.access import revoke_invite
+
+    revoke_invite(dir, name)
+    print(f"Revoked the invite of {name}.")
