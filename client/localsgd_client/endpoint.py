@@ -39,6 +39,8 @@ class Endpoint:
     ) -> Self:
         """Take an invite file, or HOST:PORT with `name` and `insecure`."""
         text = os.fspath(target)
+        if '"secret"' in text:  # Any other message would print it.
+            raise SettingsError("give the path of an invite file, not its contents")
         is_file = os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on an overlong name)
         if insecure and is_file:
             raise SettingsError(f"an invite always uses TLS; leave out `insecure` to use {text}")
@@ -102,7 +104,7 @@ class Endpoint:
         elif _WRONG_AUTHORITY.search(details):
             return AccessError(
                 f"the certificate of {self.address} has expired"
-                if "expired" in details
+                if "has expired" in details
                 else f"the certificate of {self.address} is not from the authority that this "
                 "invite trusts: the invite is for another run, or this is not its coordinator"
             )

@@ -175,7 +175,7 @@ class Access:
 
 def _claim(context: grpc.aio.ServicerContext[Any, Any]) -> tuple[str, str | None]:
     """Return the name, empty unless it is well formed, and the secret that a call carries."""
-    metadata: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))  # type: ignore[arg-type]
+    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
     name = metadata.get(NAME_KEY, b"").decode(errors="replace")
     secret = metadata.get(SECRET_KEY)
     return name if CLIENT_NAME.fullmatch(name) else "", secret and secret.removeprefix(

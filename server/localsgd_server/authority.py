@@ -11,6 +11,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from localsgd_common.errors import AccessError
 
@@ -35,16 +36,25 @@ def new_identity() -> bytes:
     issuer = x509.Name.from_rfc4514_string(f"CN=localsgd run {secrets.token_hex(8)}")
     template = x509.CertificateBuilder().issuer_name(issuer)
     template = template.not_valid_before(_ALWAYS[0]).not_valid_after(_ALWAYS[1])
+    key_id = x509.SubjectKeyIdentifier.from_public_key(authority_key.public_key())
+    signs_certificates = x509.KeyUsage(
+        key_cert_sign=True, crl_sign=False, digital_signature=False, content_commitment=False,
+        key_encipherment=False, data_encipherment=False, key_agreement=False,
+        encipher_only=False, decipher_only=False,
+    )  # fmt: skip
     authority = (
         template.subject_name(issuer)
         .public_key(authority_key.public_key())
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(signs_certificates, critical=True)
+        .add_extension(key_id, critical=False)
     )
     coordinator = (
         template.subject_name(x509.Name.from_rfc4514_string(f"CN={CERTIFICATE_NAME}"))
         .public_key(key.public_key())
         .add_extension(x509.SubjectAlternativeName([x509.DNSName(CERTIFICATE_NAME)]), False)
-        .add_extension(x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH]), False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
+        .add_extension(x509.AuthorityKeyIdentifier(key_id.digest, None, None), False)
     )
     chain = [
         draft.serial_number(x509.random_serial_number()).sign(authority_key, hashes.SHA256())
