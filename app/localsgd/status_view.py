@@ -1,0 +1,111 @@
+"""A status drawn with rich. Whatever came from a client goes in as `Text`, never as markup."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from rich.console import Group, RenderableType
+from rich.filesize import decimal
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+from rich.text import Text
+
+from localsgd import wording
+from localsgd.wording import duration, number, printable
+from localsgd_common.status import ClientStatus, Status
+
+TRANSFER_BARS = 6
+CLIENT_ROWS = 20
+
+STYLES = {
+    "waiting": "yellow", "paused": "yellow", "late": "yellow", "failed": "red", "lost": "red",
+    "training": "cyan", "finished": "green", "left": "dim",
+}  # fmt: skip
+# Whoever may be holding the run up comes first.
+URGENCY = {"lost": 0, "late": 1, "downloading": 2, "uploading": 2, "training": 2}
+
+
+def bars(rows: Iterable[tuple[str, float, str]]) -> Table:
+    """One line for each label, share done and remark."""
+    table = Table.grid(padding=(0, 1))
+    for label, share, remark in rows:
+        table.add_row(Text(printable(label)), ProgressBar(1, share, width=30), Text(remark))
+    return table
+
+
+def run_progress(status: Status) -> RenderableType:
+    """The few lines that stay under a running coordinator's log."""
+    remark = f"{status.round}/{status.rounds}  {wording.time_left(status)}"
+    rows = [("round", status.round / status.rounds, remark)]
+    # A transfer in a quick round is over before anyone could read its bar.
+    if status.round_seconds is None or status.round_seconds > 1:
+        rows += [
+            (client.name, client.progress, f"{client.state} {client.progress:.0%}")
+            for client in status.clients
+            if client.progress is not None
+        ][:TRANSFER_BARS]
+    metrics = wording.metrics_text(status.metrics, wording.METRICS_IN_A_LINE)
+    return Group(bars(rows), _state(status), *([Text(metrics)] if metrics else []))
+
+
+def run_report(status: Status, *, with_bar: bool) -> RenderableType:
+    """Everything that `localsgd status` shows."""
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="dim", no_wrap=True)
+    facts.add_column(overflow="fold")
+    facts.add_row("state", _state(status))
+    if with_bar:
+        facts.add_row("progress", ProgressBar(status.rounds, status.round, width=40))
+    for label, text in _facts(status).items():
+        if text:
+            facts.add_row(label, Text(printable(text)))
+    return Group(facts, Text(), _clients(status.clients)) if status.clients else facts
+
+
+def _state(status: Status) -> Text:
+    return Text(wording.state_text(status), STYLES[status.state])
+
+
+def _facts(status: Status) -> dict[str, str | None]:
+    pace = status.round_seconds and f"{duration(status.round_seconds)} each"
+    progress = [f"{status.round} of {status.rounds}", pace, wording.time_left(status)]
+    facts = {
+        "round": ", ".join(part for part in progress if part),
+        "algorithm": f"{status.algorithm}, {status.local_steps} local steps",
+        "metrics": wording.metrics_text(status.metrics),
+    }
+    if status.evaluation:
+        facts["worst client"] = ", ".join(
+            f"{metric} {number(worst.value)} ({worst.name})"
+            for metric, worst in status.evaluation.worst.items()
+        )
+    if status.best_round is not None:
+        facts["best round"] = str(status.best_round)
+    if status.drift is not None:
+        facts["drift"] = number(status.drift)
+    if status.heterogeneity is not None:
+        caveat = " (a biased estimate)" if status.heterogeneity_biased else ""
+        facts["heterogeneity"] = number(status.heterogeneity) + caveat
+    counts = Counter(client.state for client in status.clients).most_common()
+    facts["clients"] = ", ".join(f"{count} {state}" for state, count in counts)
+    return {**facts, "advice": status.advice, "auto": status.decision}
+
+
+def _clients(clients: list[ClientStatus]) -> Table:
+    table = Table("client", "state", "device", box=None, pad_edge=False, header_style="dim")
+    for heading in ("examples", "last round", "up", "down"):
+        table.add_column(heading, justify="right")
+    if len(clients) > CLIENT_ROWS:
+        table.caption = f"and {len(clients) - CLIENT_ROWS} more; --json lists them all"
+        clients = sorted(clients, key=lambda client: URGENCY.get(client.state, 3))[:CLIENT_ROWS]
+    for client in clients:
+        share = "" if client.progress is None else f" {client.progress:.0%}"
+        table.add_row(
+            Text(printable(client.name)),
+            Text(client.state + share, STYLES.get(client.state, "")),
+            Text(printable(client.device)),
+            f"{client.examples:,}",
+            str(client.last_round),
+            decimal(client.bytes_up),
+            decimal(client.bytes_down),
+        )
+    return table

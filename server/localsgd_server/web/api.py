@@ -1,0 +1,185 @@
+"""The routes. Handlers are coroutines, so that the run is touched only from its own loop."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, BinaryIO
+
+from fastapi import APIRouter, Depends, Query, Response
+from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.security import HTTPBearer
+from prometheus_client import generate_latest
+
+from localsgd_common.errors import StorageError
+from localsgd_common.status import ClientState, ClientStatus, Evaluation, Event, RoundRecord, Status
+from localsgd_server.history_csv import Table, history_csv
+from localsgd_server.web import queries
+from localsgd_server.web.feed import Feed
+from localsgd_server.web.prometheus import RunCollector
+from localsgd_server.web.queries import HistoryReader
+from localsgd_server.web.schema import Change, Curves, Health, Page, Problem, Timeline
+from localsgd_server.web.view import RunView
+
+LARGEST = 2**53
+After = Annotated[int, Query(ge=-1, le=LARGEST, description="The `next` of the previous page.")]
+Limit = Annotated[int, Query(ge=1, le=1000)]
+Round = Annotated[int, Query(ge=0, le=LARGEST)]
+
+
+class JsonText(Response):
+    """JSON that is already encoded. Pydantic has written each non-finite number in it as null."""
+
+    media_type = "application/json"
+
+
+class EventStream(StreamingResponse):
+    media_type = "text/event-stream"
+
+
+class CsvStream(StreamingResponse):
+    media_type = "text/csv"
+
+
+class ByteStream(StreamingResponse):
+    media_type = "application/octet-stream"
+
+
+def watching_routes(run: RunView, read: HistoryReader, feed: Feed) -> APIRouter:
+    routes = APIRouter(tags=["watch"])
+
+    @routes.get("/status", response_model=Status)
+    async def status() -> Response:
+        """The run at this moment."""
+        return JsonText(run.status().model_dump_json())
+
+    @routes.get("/healthz")
+    async def health() -> Health:
+        """Answers while the coordinator is alive, whatever the state of the run."""
+        return Health()
+
+    @routes.get("/clients", response_model=Page[ClientStatus])
+    async def clients(
+        after: After = 0, limit: Limit = 1000, state: ClientState | None = None
+    ) -> Response:
+        """The clients in order of name, or those in one state."""
+        found = [client for client in run.status().clients if state in (None, client.state)]
+        found.sort(key=lambda client: client.name)
+        start = max(after, 0)
+        end = start + limit
+        page = Page[ClientStatus](items=found[start:end], next=end if end < len(found) else None)
+        return JsonText(page.model_dump_json())
+
+    @routes.get("/rounds", response_model=Page[RoundRecord])
+    async def rounds(after: After = 0, limit: Limit = 100) -> Response:
+        """Committed rounds after round `after`. A page ends early once it holds 4 MiB."""
+        return JsonText(await read(queries.page, "rounds", after, limit))
+
+    @routes.get("/evaluations", response_model=Page[Evaluation])
+    async def evaluations(after: After = -1, limit: Limit = 100) -> Response:
+        """Evaluations after round `after`. A page ends early once it holds 4 MiB."""
+        return JsonText(await read(queries.page, "evaluations", after, limit))
+
+    @routes.get("/log", response_model=Page[Event])
+    async def log(after: After = 0, limit: Limit = 100) -> Response:
+        """Every recorded event: joins, faults, controls and decisions."""
+        return JsonText((await read(queries.event_page, after, limit)).model_dump_json())
+
+    @routes.get("/curves", response_model=Curves)
+    async def curves(
+        first: Round = 0,
+        last: Round = LARGEST,
+        after: Annotated[int, Query(ge=-1, le=LARGEST, description="Skip up to this round.")] = -1,
+        client: Annotated[list[str], Query(max_length=16)] = [],  # noqa: B006
+    ) -> Response:
+        """About 500 evenly spaced points at most, from round `first` to round `last`."""
+        return JsonText(await read(queries.curves, first, last, after, client))
+
+    @routes.get("/timeline", response_model=Timeline)
+    async def timeline() -> Response:
+        """Time spent computing, transferring and waiting in the latest rounds."""
+        return JsonText((await read(queries.timeline)).model_dump_json())
+
+    @routes.get("/events", response_class=EventStream)
+    async def events() -> Response:
+        """Server-sent `status`, `timeline`, `log` and `clock` events, once a second as they change.
+
+        Each replaces the last of its kind, so a reader that falls behind skips to the newest.
+        """
+        return EventStream(feed.frames(), headers={"X-Accel-Buffering": "no"})
+
+    @routes.get("/history.csv", response_class=CsvStream)
+    async def history(table: Table = "rounds") -> Response:
+        """One table of the history."""
+        return CsvStream(history_csv(run.directory, table), headers=_attachment(f"{table}.csv"))
+
+    @routes.get("/metrics", response_class=PlainTextResponse)
+    async def metrics() -> Response:
+        """Prometheus metrics."""
+        counts = await read(queries.event_counts)
+        text = generate_latest(RunCollector(run.status(), counts))
+        return Response(text, media_type="text/plain; version=0.0.4")
+
+    return routes
+
+
+def steering_routes(run: RunView) -> APIRouter:
+    refusals: dict[int | str, dict[str, Any]] = {
+        409: {"model": Problem, "description": "The run cannot do this now."}
+    }
+    # The guard around the whole app checks the token. This only describes it to OpenAPI.
+    token = Depends(HTTPBearer(auto_error=False, scheme_name="token"))
+    routes = APIRouter(tags=["steer"], dependencies=[token], responses=refusals)
+    one_export = asyncio.Lock()
+
+    @routes.post("/pause", response_model=Status)
+    async def pause() -> Response:
+        """Start no new round until resumed."""
+        run.pause()
+        return JsonText(run.status().model_dump_json())
+
+    @routes.post("/resume", response_model=Status)
+    async def resume() -> Response:
+        """Carry on after a pause."""
+        run.resume()
+        return JsonText(run.status().model_dump_json())
+
+    @routes.post("/stop", response_model=Status)
+    async def stop() -> Response:
+        """Finish the run early and keep its model."""
+        run.stop()
+        return JsonText(run.status().model_dump_json())
+
+    @routes.patch("/settings", response_model=Status)
+    async def change(change: Change) -> Response:
+        """Change `rounds` or `local_steps` for the rounds that have not begun."""
+        if change.rounds or change.local_steps:
+            run.change(change.rounds, change.local_steps)
+        return JsonText(run.status().model_dump_json())
+
+    @routes.get("/model", response_class=ByteStream)
+    async def model() -> Response:
+        """The last committed model, as safetensors."""
+        try:
+            # The folder goes as soon as the file is open, so a broken download leaves nothing.
+            async with one_export:
+                with tempfile.TemporaryDirectory(prefix=".download-", dir=run.directory) as folder:
+                    path = Path(folder, "model.safetensors")
+                    await run.export(path)
+                    size, file = path.stat().st_size, path.open("rb")
+        except OSError as error:
+            raise StorageError(f"cannot prepare the download: {error.strerror}") from error
+        headers = _attachment(path.name) | {"Content-Length": str(size)}
+        return ByteStream(_chunks(file), headers=headers)
+
+    return routes
+
+
+def _attachment(name: str) -> dict[str, str]:
+    return {"Content-Disposition": f'attachment; filename="{name}"'}
+
+
+def _chunks(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        while chunk := file.read(1 << 20):
+            yield chunk

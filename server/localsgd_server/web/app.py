@@ -1,0 +1,70 @@
+"""The FastAPI application: routes, the dashboard's files, and errors as one message."""
+
+import sqlite3
+from importlib import metadata, resources
+from pathlib import Path
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.staticfiles import StaticFiles
+
+from localsgd_common.errors import Error
+from localsgd_server.web.api import steering_routes, watching_routes
+from localsgd_server.web.feed import Feed
+from localsgd_server.web.queries import HistoryReader
+from localsgd_server.web.schema import Problem
+from localsgd_server.web.view import RunView
+
+STATIC = Path(__file__).with_name("static")
+# The browser itself then refuses other hosts and inline scripts. Plotly needs inline styles.
+CONTENT_POLICY = (
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; frame-ancestors 'none'; "
+    "base-uri 'none'; form-action 'none'"
+)
+
+
+def create_app(run: RunView, read: HistoryReader, feed: Feed) -> FastAPI:
+    app = FastAPI(
+        title="localsgd",
+        version=metadata.version("localsgd"),
+        summary="Watch and steer a federated training run.",
+        # FastAPI's own documentation pages load their scripts from another host.
+        docs_url=None,
+        redoc_url=None,
+        generate_unique_id_function=lambda route: route.name,
+        responses={
+            401: {"model": Problem, "description": "The token is missing or wrong."},
+            "4XX": {"model": Problem, "description": "The request is not valid."},
+        },
+    )
+    app.include_router(watching_routes(run, read, feed))
+    app.include_router(steering_routes(run))
+
+    @app.get("/", include_in_schema=False)
+    async def dashboard() -> Response:
+        headers = {"Content-Security-Policy": CONTENT_POLICY}
+        return FileResponse(STATIC / "index.html", headers=headers)
+
+    @app.get("/static/plotly.min.js", include_in_schema=False)
+    async def plotly() -> Response:
+        script = resources.files("plotly") / "package_data" / "plotly.min.js"
+        return FileResponse(str(script), headers={"Cache-Control": "max-age=86400"})
+
+    app.mount("/static", StaticFiles(directory=STATIC))
+
+    @app.exception_handler(Error)
+    async def refused(request: Request, error: Error) -> Response:
+        return JSONResponse({"detail": str(error)}, 409)
+
+    @app.exception_handler(sqlite3.Error)
+    async def unreadable(request: Request, error: sqlite3.Error) -> Response:
+        return JSONResponse({"detail": f"cannot read the run's history: {error}"}, 503)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(request: Request, error: RequestValidationError) -> Response:
+        # The default reply repeats the input, which fails on a NaN.
+        problems = (f"{problem['loc'][-1]!r}: {problem['msg']}" for problem in error.errors())
+        return JSONResponse({"detail": "; ".join(problems)}, 422)
+
+    return app

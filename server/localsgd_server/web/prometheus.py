@@ -1,0 +1,67 @@
+"""`/metrics`. A label's values are a fixed set or metric names, which a run limits."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import get_args
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from localsgd_common.status import ClientState, EventKind, RunState, Status
+
+
+@dataclass
+class RunCollector(Collector):
+    status: Status
+    event_counts: Mapping[str, int]
+
+    def collect(self) -> Iterator[Metric]:
+        status = self.status
+        for name, meaning, value in [
+            ("committed_rounds", "Rounds that are on disk.", status.round),
+            ("planned_rounds", "Rounds to train.", status.rounds),
+            ("local_steps", "Optimizer steps between averages.", status.local_steps),
+            ("round_duration_seconds", "Moving average of recent rounds.", status.round_seconds),
+            ("estimated_finish_timestamp_seconds", "When it should end.", status.estimated_finish),
+            ("drift", "Mean squared distance of the clients from their average.", status.drift),
+            (
+                "heterogeneity",
+                "Estimated variance of the clients' gradients.",
+                status.heterogeneity,
+            ),
+            ("model_bytes", "Size of what trains.", status.model_bytes),
+        ]:
+            if value is not None:
+                yield GaugeMetricFamily(f"localsgd_{name}", meaning, value)
+
+        states: dict[str, int] = {state: state == status.state for state in get_args(RunState)}
+        yield _gauge("state", "1 for the state that the run is in.", "state", states)
+        present = Counter(client.state for client in status.clients)
+        clients = {state: present[state] for state in get_args(ClientState)}
+        yield _gauge("clients", "Clients in each state.", "state", clients)
+        yield _gauge("metric", "The latest value of each metric.", "name", status.metrics)
+        if status.evaluation:
+            metrics = status.evaluation.metrics
+            yield _gauge("evaluation", "The latest evaluation.", "name", metrics)
+            worst = {name: client.value for name, client in status.evaluation.worst.items()}
+            yield _gauge("evaluation_worst", "Its worst client's value.", "name", worst)
+
+        traffic = CounterMetricFamily(
+            "localsgd_transferred_bytes", "Bytes from and to clients.", labels=["direction"]
+        )
+        traffic.add_metric(["up"], sum(client.bytes_up for client in status.clients))
+        traffic.add_metric(["down"], sum(client.bytes_down for client in status.clients))
+        yield traffic
+        events = CounterMetricFamily("localsgd_events", "Recorded events.", labels=["kind"])
+        for kind in get_args(EventKind):
+            events.add_metric([kind], self.event_counts.get(kind, 0))
+        yield events
+
+
+def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float | None]) -> Metric:
+    family = GaugeMetricFamily(f"localsgd_{name}", meaning, labels=[label])
+    for key, value in values.items():
+        family.add_metric([key], math.nan if value is None else value)
+    return family

@@ -1,0 +1,193 @@
+"""Reads of the history, each of bounded cost however long or wide the run is.
+
+They share a process with training. So the long ones have SQLite build their JSON, which it does
+without the interpreter lock, and all of them run off the event loop.
+"""
+
+import asyncio
+import json
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Concatenate, Literal, ParamSpec, TypeVar, get_args
+
+from localsgd_common.status import Event, EventKind
+from localsgd_server.history import History
+from localsgd_server.web.schema import Lane, Page, Phases, RecentEvents, Timeline
+
+PAGE_BYTES = 4 << 20
+CURVE_POINTS = 512
+CURVE_BYTES = 32 << 20
+TIMELINE_ROUNDS = 12
+TIMELINE_LANES = 12
+TIMELINE_BYTES = 256 << 10
+RECENT_EVENTS = 30
+FAULTS: tuple[EventKind, ...] = ("lost", "late", "refused", "rejected", "storage", "failed")
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+class HistoryReader:
+    """A connection with one thread of its own, so readers queue and training keeps its threads."""
+
+    def __init__(self, directory: Path) -> None:
+        self._history = History(directory)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="history-reader")
+
+    async def __call__(
+        self,
+        query: Callable[Concatenate[History, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        return await asyncio.wrap_future(self._thread.submit(query, self._history, *args, **kwargs))
+
+    def close(self) -> None:
+        self._history.database.interrupt()
+        self._thread.shutdown(cancel_futures=True)
+        self._history.close()
+
+
+def page(history: History, table: Literal["rounds", "evaluations"], after: int, limit: int) -> str:
+    """A `Page` of stored records as JSON. It ends early once it holds `PAGE_BYTES`."""
+    query = f"SELECT round, json FROM {table} WHERE round > ? ORDER BY round"
+    rows = history.database.execute(query, [after])
+    items: list[str] = []
+    size, more = 0, False
+    for round, record in rows:
+        if more := len(items) == limit or size >= PAGE_BYTES:
+            break
+        items.append(record)
+        size += len(record)
+        after = round
+    rows.close()
+    return f'{{"items":[{",".join(items)}],"next":{after if more else "null"}}}'
+
+
+def event_page(history: History, after: int, limit: int) -> Page[Event]:
+    events = history.events(after, limit + 1)
+    return Page(items=events[:limit], next=events[limit - 1].id if len(events) > limit else None)
+
+
+# A point is the first record at or after a multiple of :every, or the last one in the range.
+_SAMPLE = """
+    WITH RECURSIVE grid(mark) AS (
+        SELECT :first
+        UNION ALL SELECT (mark / :every + 1) * :every FROM grid WHERE mark < :last
+    )
+    SELECT json_group_array(json_object(
+        'round', round, 'metrics', json -> 'metrics', {fields}
+    )) FROM (
+        SELECT round, json FROM {table} WHERE round IN (
+            SELECT (SELECT min(round) FROM {table} WHERE round BETWEEN mark AND :last) FROM grid
+            UNION SELECT max(round) FROM {table} WHERE round BETWEEN :first AND :last
+        ) ORDER BY round
+    )
+"""
+_SAMPLE_ROUNDS = _SAMPLE.format(
+    table="rounds",
+    fields="""
+        'seconds', json -> 'seconds', 'local_steps', json -> 'local_steps',
+        'drift', json -> 'drift', 'heterogeneity', json -> 'heterogeneity',
+        'clients', json(iif(:clients = '[]', '{}', (
+            SELECT json_group_object(value ->> 'name', value -> 'metrics')
+            FROM json_each(json, '$.clients')
+            WHERE value ->> 'name' IN (SELECT value FROM json_each(:clients))
+        )))
+    """,
+)
+_SAMPLE_EVALUATIONS = _SAMPLE.format(
+    table="evaluations",
+    fields="""
+        'clients', json((
+            SELECT json_group_object(key, json(value)) FROM json_each(json, '$.clients')
+            WHERE key IN (SELECT value FROM json_each(:clients))
+        ))
+    """,
+)
+
+
+def curves(history: History, first: int, last: int, after: int, clients: Sequence[str]) -> str:
+    """`Curves` for rounds `first` to `last` as JSON, less the points up to round `after`."""
+    last = min(last, history.last_round())
+    points = min(max(CURVE_BYTES // _round_bytes(history), 32), CURVE_POINTS)
+    # A power of two, so that the points a reader already has stay on the grid as the run grows.
+    every = 1 << (max(last - first, 0) // points).bit_length()
+    values = {
+        "first": max(first, after + 1),
+        "last": last,
+        "every": every,
+        "clients": json.dumps(list(clients)),
+    }
+    (rounds,) = history.database.execute(_SAMPLE_ROUNDS, values).fetchone()
+    (evaluations,) = history.database.execute(_SAMPLE_EVALUATIONS, values).fetchone()
+    return f'{{"every":{every},"rounds":{rounds},"evaluations":{evaluations}}}'
+
+
+def _round_bytes(history: History) -> int:
+    query = "SELECT length(json) FROM rounds ORDER BY round DESC LIMIT 1"
+    row = history.database.execute(query).fetchone()
+    return row[0] if row else 1
+
+
+def timeline(history: History) -> Timeline:
+    count = min(max(TIMELINE_BYTES // _round_bytes(history), 1), TIMELINE_ROUNDS)
+    records = history.rounds(history.last_round() - count, count)
+    total = Phases()
+    busy: dict[str, float] = {}
+    for record in records:
+        for client in record.clients:
+            total.computing += client.compute_seconds
+            total.transferring += client.transfer_seconds
+            total.waiting += client.wait_seconds
+            spent = client.compute_seconds + client.transfer_seconds
+            busy[client.name] = busy.get(client.name, 0) + spent
+        for name in (*record.missing, *record.rejected):
+            busy[name] = busy.get(name, 0) + record.seconds
+
+    slowest_first = sorted(busy, key=lambda name: -busy[name])
+    lanes = {name: Lane(name=name) for name in slowest_first[:TIMELINE_LANES]}
+    for record in records:
+        by_time = sorted(record.clients, key=lambda c: c.compute_seconds + c.transfer_seconds)
+        for client in by_time:
+            if lane := lanes.get(client.name):
+                lane.slowest += client is by_time[-1]
+                lane.rounds[record.round] = Phases(
+                    computing=client.compute_seconds,
+                    transferring=client.transfer_seconds,
+                    waiting=client.wait_seconds,
+                )
+        for name in lanes.keys() & {*record.missing, *record.rejected}:
+            lanes[name].missed.append(record.round)
+    return Timeline(
+        rounds={record.round: record.seconds for record in records},
+        total=total,
+        clients=len(busy),
+        lanes=list(lanes.values()),
+    )
+
+
+def newest(history: History) -> tuple[int, int]:
+    """The last round and the last event: whether anything needs reading again."""
+    (event,) = history.database.execute("SELECT max(id) FROM events").fetchone()
+    return history.last_round(), event or 0
+
+
+def recent_events(history: History) -> RecentEvents:
+    def latest(*kinds: str) -> list[Event]:
+        query = """
+            SELECT * FROM events WHERE kind IN (SELECT value FROM json_each(?))
+            ORDER BY id DESC LIMIT ?
+        """
+        rows = history.database.execute(query, [json.dumps(kinds), RECENT_EVENTS])
+        return [Event(**dict(zip(Event.model_fields, row, strict=True))) for row in rows]
+
+    others = set(get_args(EventKind)) - {*FAULTS, "decision"}
+    return RecentEvents(
+        faults=latest(*FAULTS), decisions=latest("decision"), others=latest(*others)
+    )
+
+
+def event_counts(history: History) -> dict[str, int]:
+    return dict(history.database.execute("SELECT kind, count(*) FROM events GROUP BY kind"))

@@ -1,0 +1,87 @@
+"""The bodies that only the HTTP API uses. The run's own are in `localsgd_common.status`."""
+
+from typing import Annotated, Generic, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from localsgd_common.limits import MAX_LOCAL_STEPS
+from localsgd_common.status import Event, Metrics
+
+Item = TypeVar("Item")
+
+
+class Page(BaseModel, Generic[Item]):
+    items: list[Item]
+    next: int | None = Field(description="The `after` of the next page; null on the last one.")
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Problem(BaseModel):
+    detail: str
+
+
+class Change(BaseModel):
+    """Settings for the rounds that have not begun. One that is left out stays as it is."""
+
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    rounds: Annotated[int, Field(ge=1, le=10**9)] | None = None
+    local_steps: Annotated[int, Field(ge=1, le=MAX_LOCAL_STEPS)] | None = None
+
+
+class EvaluationPoint(BaseModel):
+    round: int
+    metrics: Metrics
+    clients: dict[str, Metrics] = Field(description="The clients that were asked for.")
+
+
+class RoundPoint(EvaluationPoint):
+    seconds: float | None
+    local_steps: int
+    drift: float | None
+    heterogeneity: float | None
+
+
+class Curves(BaseModel):
+    """An even sample of the history, which ends with the newest point in its range."""
+
+    every: int = Field(description="Rounds between points.")
+    rounds: list[RoundPoint]
+    evaluations: list[EvaluationPoint]
+
+
+class Phases(BaseModel):
+    """Seconds."""
+
+    computing: float = 0
+    transferring: float = 0
+    waiting: float = 0
+
+
+class Lane(BaseModel):
+    """One client's time in the rounds of a timeline."""
+
+    name: str
+    rounds: dict[int, Phases] = {}
+    missed: list[int] = Field(default=[], description="Rounds in which it was missing or rejected.")
+    slowest: int = Field(default=0, description="In how many rounds it took the longest.")
+
+
+class Timeline(BaseModel):
+    """Where the time of the latest rounds went."""
+
+    rounds: dict[int, float] = Field(description="Each round's length in seconds.")
+    total: Phases = Field(description="Summed over all clients.")
+    clients: int
+    lanes: list[Lane] = Field(description="The clients that held these rounds up most, in order.")
+
+
+class RecentEvents(BaseModel):
+    """Newest first. The groups are apart so that a thousand joins cannot hide one fault."""
+
+    faults: list[Event]
+    decisions: list[Event]
+    others: list[Event]

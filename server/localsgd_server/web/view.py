@@ -1,0 +1,26 @@
+"""What the HTTP front needs of a run."""
+
+from pathlib import Path
+from typing import Protocol
+
+from localsgd_common.status import Status
+
+
+class RunView(Protocol):
+    """Every method is called on the event loop. A refusal is a `localsgd_common.errors.Error`."""
+
+    @property
+    def directory(self) -> Path: ...
+
+    def status(self) -> Status: ...
+
+    def pause(self) -> None: ...
+
+    def resume(self) -> None: ...
+
+    def stop(self) -> None: ...
+
+    def change(self, rounds: int | None, local_steps: int | None) -> None: ...
+
+    async def export(self, path: Path) -> None:
+        """Write the last committed model to `path`, as safetensors."""
