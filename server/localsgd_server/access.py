@@ -4,7 +4,7 @@ import difflib
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
@@ -138,7 +138,7 @@ class Access:
 
     async def identify(self, context: grpc.aio.ServicerContext[Any, Any]) -> str:
         """Return the caller's name, or end its call. Nothing that it sent has been read yet."""
-        name, secret = _claim(context)
+        name, secret = _claim(context.invocation_metadata())
         if (reason := self._objection(name, secret)) is not None:
             # A stranger's claim is no ground for putting an event under a client's name.
             holder = self._folder.holder(secret) if secret else None
@@ -147,9 +147,13 @@ class Access:
             await context.abort(grpc.StatusCode.UNAUTHENTICATED, reason)
         return name
 
+    def accepts(self, metadata: Iterable[Any]) -> bool:
+        """Whether `identify` would let in a call with this metadata."""
+        return self._objection(*_claim(metadata)) is None
+
     def admitted(self, name: str, context: grpc.aio.ServicerContext[Any, Any]) -> bool:
         """Whether the invite with which a stream was opened still holds."""
-        return self._objection(name, _claim(context)[1]) is None
+        return self._objection(name, _claim(context.invocation_metadata())[1]) is None
 
     def _objection(self, name: str, secret: str | None) -> str | None:
         if self._settings.insecure:
@@ -173,14 +177,13 @@ class Access:
         return grpc.ssl_server_credentials([own])
 
 
-def _claim(context: grpc.aio.ServicerContext[Any, Any]) -> tuple[str, str | None]:
+def _claim(pairs: Iterable[Any] | None) -> tuple[str, str | None]:
     """Return the name, empty unless it is well formed, and the secret that a call carries."""
-    metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+    metadata = dict(pairs or ())
     name = metadata.get(NAME_KEY, b"").decode(errors="replace")
     secret = metadata.get(SECRET_KEY)
-    return name if CLIENT_NAME.fullmatch(name) else "", secret and secret.removeprefix(
-        SECRET_SCHEME
-    )
+    secret = secret and secret.removeprefix(SECRET_SCHEME)
+    return name if CLIENT_NAME.fullmatch(name) else "", secret
 
 
 def _peer_host(context: grpc.aio.ServicerContext[Any, Any]) -> str:

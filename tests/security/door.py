@@ -6,10 +6,12 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 import grpc
+from grpc_health.v1 import health, health_pb2_grpc
 
 from localsgd_client.endpoint import Endpoint
 from localsgd_common.settings import Settings
 from localsgd_server.access import Access
+from localsgd_server.gate import Gate
 
 
 @contextmanager
@@ -19,12 +21,13 @@ def door(directory, **settings):
         directory, Settings(**{"listen": "127.0.0.1:0"} | settings), lambda *e: events.append(e)
     )
 
-    async def who(_requests, context):
+    async def who(_request, context):
         return (await access.identify(context)).encode()
 
     async def start():
-        server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
-        methods = {"Who": grpc.stream_unary_rpc_method_handler(who)}
+        server = grpc.aio.server(interceptors=[Gate(access)], options=[("grpc.so_reuseport", 0)])
+        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+        methods = {"Who": grpc.unary_unary_rpc_method_handler(who)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Door", methods)])
         address = access.bind(server)
         await server.start()
@@ -52,6 +55,6 @@ def knock(endpoint, metadata=None):
     with endpoint.open_channel([("grpc.use_local_subchannel_pool", 1)]) as channel:
         try:
             sent = endpoint.metadata if metadata is None else metadata
-            return channel.stream_unary("/Door/Who")(iter([]), 30, sent).decode()
+            return channel.unary_unary("/Door/Who")(b"", 30, sent).decode()
         except grpc.RpcError as error:
             return endpoint.diagnose(error)

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from cryptography import x509
+from grpc_health.v1.health_pb2 import HealthCheckRequest
+from grpc_health.v1.health_pb2_grpc import HealthStub
 
 from localsgd_client.endpoint import Endpoint
 from localsgd_common.address import split_address
@@ -15,6 +17,8 @@ from localsgd_common.invite import NAME_KEY
 from localsgd_server.access import REFUSALS_RECORDED_PER_MINUTE, create_invite, revoke_invite
 from security.certificates import issue
 from security.door import door, knock
+
+HEALTH = "/grpc.health.v1.Health"
 
 
 def refused(outcome, cause):
@@ -120,6 +124,26 @@ def test_a_flood_of_refusals_is_counted_but_not_stored(tmp_path):
             refused(knock(invite, [(NAME_KEY, b"n%d" % number)]), "needs an invite")
     assert len(run.events) == REFUSALS_RECORDED_PER_MINUTE + 1
     assert f"{50 - REFUSALS_RECORDED_PER_MINUTE} more" in run.events[-1][2]
+
+
+def test_a_stranger_is_answered_without_waiting_for_its_request(tmp_path):
+    done = threading.Event()
+
+    def withheld():
+        done.wait()
+        yield b""
+
+    with door(tmp_path):
+        invite = create_invite(tmp_path, "alice")
+        with Endpoint("alice", invite.address, invite).open_channel([]) as channel:
+            codes = [
+                channel.stream_unary(method).future(withheld(), 30).code()
+                for method in ("/Door/Who", f"{HEALTH}/Check", f"{HEALTH}/Watch")
+            ]
+            done.set()
+            health = HealthStub(channel).Check(HealthCheckRequest(), timeout=30)
+    assert [code.name for code in codes] == ["UNAUTHENTICATED", "OK", "UNIMPLEMENTED"]
+    assert health.status == health.SERVING
 
 
 def test_a_busy_port_is_named(tmp_path):
