@@ -1,0 +1,148 @@
+"""Run one case on one system, with a process for the server and for each client, and time it."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from processes import HOST, LOCALSGD, Processes, free_ports
+from systems.case import Case
+
+OUR_CLIENT = (sys.executable, "-m", "systems.our_client")
+
+
+@dataclasses.dataclass(frozen=True)
+class Timing:
+    rounds: list[float]
+    """The seconds of each round but the first."""
+    start_up: float
+    """Seconds from starting the server to the end of the first round."""
+    server_mb: float
+    client_mb: float
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.rounds)
+
+    @property
+    def mean(self) -> float:
+        return statistics.mean(self.rounds)
+
+
+@contextlib.contextmanager
+def processes_for(case: Case) -> Iterator[Processes]:
+    with Processes() as processes:
+        processes.env |= case.environment(processes.folder)
+        yield processes
+
+
+def client_names(case: Case) -> list[str]:
+    return [f"client{index}" for index in range(case.clients)]
+
+
+def read_reports(processes: Processes, names: list[str]) -> list[dict[str, Any]]:
+    paths = [processes.folder / f"{name}.report" for name in names]
+    processes.wait_until(lambda: all(path.exists() for path in paths))
+    return [json.loads(path.read_text()) for path in paths]
+
+
+def collect(case: Case, processes: Processes, launched: float, names: list[str]) -> Timing:
+    """Check the reports of `names`. A round has ended when the last of them says so."""
+    reports = read_reports(processes, names)
+    if not all(report["right"] and len(report["round_ends"]) == case.rounds for report in reports):
+        raise RuntimeError(f"{case}: a round is missing or the model is wrong")
+    if len({report.get("digest") for report in reports}) > 1:
+        raise RuntimeError(f"{case}: the clients hold different models")
+    ends = [max(times) for times in zip(*(each["round_ends"] for each in reports), strict=True)]
+    sampled = max(processes.peak_mb[name] for name in client_names(case))
+    return Timing(
+        rounds=[later - earlier for earlier, later in itertools.pairwise(ends)],
+        start_up=ends[0] - launched,
+        server_mb=processes.peak_mb["server"],
+        client_mb=max(report.get("peak_mb", sampled) for report in reports),
+    )
+
+
+def server_command(case: Case, address: str, settings: Mapping[str, object]) -> list[object]:
+    """Return a `localsgd server` that stays, so that its peak memory can be read at the end."""
+    (http_port,) = free_ports(1)
+    values = {
+        "dir": "run",
+        "listen": address,
+        "http": f"{HOST}:{http_port}",
+        "clients": case.clients,
+        "min_clients": case.clients,
+        "rounds": case.rounds,
+        "local_steps": 1,
+        **settings,
+    }
+    flags = [f"--{key.replace('_', '-')}={value}" for key, value in values.items()]
+    return [LOCALSGD, "server", "--stay", *flags]
+
+
+def invite(processes: Processes, names: list[str], address: str) -> list[str]:
+    """Write an invite for each name, and return their paths."""
+    for name in names:
+        command = ["invite", name, "--dir", "run", "--address", address, "--out", f"{name}.invite"]
+        processes.run("invite", LOCALSGD, *command)
+    return [f"{name}.invite" for name in names]
+
+
+def time_ours(case: Case, tls: bool = False, **settings: object) -> Timing:
+    with processes_for(case) as processes:
+        (port,) = free_ports(1)
+        address, names = f"{HOST}:{port}", client_names(case)
+        targets = invite(processes, names, address) if tls else [address] * case.clients
+        launched = time.time()
+        processes.start("server", *server_command(case, address, {"insecure": not tls, **settings}))
+        for index, name in enumerate(names):
+            processes.start(name, *OUR_CLIENT, "client", index, targets[index])
+        return collect(case, processes, launched, names)
+
+
+def memory_without_us(case: Case) -> float:
+    """Return the peak memory of a client's loop when it joins nothing."""
+    with processes_for(case) as processes:
+        processes.start("alone", *OUR_CLIENT, "alone")
+        return float(read_reports(processes, ["alone"])[0]["peak_mb"])
+
+
+def time_streams(case: Case, python: object, module: str) -> Timing:
+    """Time a module that has the roles `server ADDRESS` and `client ADDRESS INDEX`."""
+    with processes_for(case) as processes:
+        processes.env |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+        (port,) = free_ports(1)
+        launched = time.time()
+        processes.start("server", python, "-m", module, "server", f"{HOST}:{port}")
+        processes.wait_for_port(port)
+        for index, name in enumerate(client_names(case)):
+            processes.start(name, python, "-m", module, "client", f"{HOST}:{port}", index)
+        return collect(case, processes, launched, ["server"])
+
+
+def time_nvflare(case: Case, python: Path) -> Timing:
+    with processes_for(case) as processes:
+        folder = str(processes.folder)
+        path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
+        processes.env |= {"PATH": path, "HOME": folder, "TMPDIR": folder}
+        (port,) = free_ports(1)
+        job = (python, "-m", "systems.nvflare_job")
+        processes.run("prepare", *job, "prepare", HOST, port)
+
+        def start_site(name: str, kit: str) -> None:
+            processes.start(name, "bash", f"{folder}/kits/{kit}/startup/sub_start.sh", "--once")
+
+        launched = time.time()
+        start_site("server", "localhost")
+        processes.wait_for_port(port)
+        for name in client_names(case):
+            start_site(name, name)
+        processes.start("submit", *job, "submit")
+        return collect(case, processes, launched, ["server"])
