@@ -18,13 +18,20 @@ from localsgd_server.web import queries
 from localsgd_server.web.feed import Feed
 from localsgd_server.web.prometheus import RunCollector
 from localsgd_server.web.queries import HistoryReader
-from localsgd_server.web.schema import Change, Curves, Health, Page, Problem, Timeline
+from localsgd_server.web.schema import (
+    LARGEST,
+    Change,
+    CurveQuery,
+    Curves,
+    Health,
+    Page,
+    Problem,
+    Timeline,
+)
 from localsgd_server.web.view import RunView
 
-LARGEST = 2**53
 After = Annotated[int, Query(ge=-1, le=LARGEST, description="The `next` of the previous page.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
-Round = Annotated[int, Query(ge=0, le=LARGEST)]
 
 
 class JsonText(Response):
@@ -86,14 +93,9 @@ def watching_routes(run: RunView, read: HistoryReader, feed: Feed) -> APIRouter:
         return JsonText((await read(queries.event_page, after, limit)).model_dump_json())
 
     @routes.get("/curves", response_model=Curves)
-    async def curves(
-        first: Round = 0,
-        last: Round = LARGEST,
-        after: Annotated[int, Query(ge=-1, le=LARGEST, description="Skip up to this round.")] = -1,
-        client: Annotated[list[str], Query(max_length=16)] = [],  # noqa: B006
-    ) -> Response:
+    async def curves(wanted: Annotated[CurveQuery, Query()]) -> Response:
         """About 500 evenly spaced points at most, from round `first` to round `last`."""
-        return JsonText(await read(queries.curves, first, last, after, client))
+        return JsonText(await read(queries.curves, wanted))
 
     @routes.get("/timeline", response_model=Timeline)
     async def timeline() -> Response:

@@ -6,14 +6,14 @@ without the interpreter lock, and all of them run off the event loop.
 
 import asyncio
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Concatenate, Literal, ParamSpec, TypeVar, get_args
 
 from localsgd_common.status import Event, EventKind
 from localsgd_server.history import History
-from localsgd_server.web.schema import Lane, Page, Phases, RecentEvents, Timeline
+from localsgd_server.web.schema import CurveQuery, Lane, Page, Phases, RecentEvents, Timeline
 
 PAGE_BYTES = 4 << 20
 CURVE_POINTS = 512
@@ -77,9 +77,9 @@ _SAMPLE = """
         UNION ALL SELECT (mark / :every + 1) * :every FROM grid WHERE mark < :last
     )
     SELECT json_group_array(json_object(
-        'round', round, 'metrics', json -> 'metrics', {fields}
+        'round', round, 'metrics', json_extract(record, '$.metrics'), {fields}
     )) FROM (
-        SELECT round, json FROM {table} WHERE round IN (
+        SELECT round, json AS record FROM {table} WHERE round IN (
             SELECT (SELECT min(round) FROM {table} WHERE round BETWEEN mark AND :last) FROM grid
             UNION SELECT max(round) FROM {table} WHERE round BETWEEN :first AND :last
         ) ORDER BY round
@@ -88,40 +88,43 @@ _SAMPLE = """
 _SAMPLE_ROUNDS = _SAMPLE.format(
     table="rounds",
     fields="""
-        'seconds', json -> 'seconds', 'local_steps', json -> 'local_steps',
-        'drift', json -> 'drift', 'heterogeneity', json -> 'heterogeneity',
+        'local_steps', json_extract(record, '$.local_steps'),
+        'drift', json_extract(record, '$.drift'),
+        'heterogeneity', json_extract(record, '$.heterogeneity'),
         'clients', json(iif(:clients = '[]', '{}', (
-            SELECT json_group_object(value ->> 'name', value -> 'metrics')
-            FROM json_each(json, '$.clients')
-            WHERE value ->> 'name' IN (SELECT value FROM json_each(:clients))
+            SELECT json_group_object(
+                json_extract(value, '$.name'), json_extract(value, '$.metrics')
+            ) FROM json_each(record, '$.clients')
+            WHERE json_extract(value, '$.name') IN (SELECT value FROM json_each(:clients))
         )))
     """,
 )
 _SAMPLE_EVALUATIONS = _SAMPLE.format(
     table="evaluations",
     fields="""
+        'worst', json_extract(record, '$.worst'),
         'clients', json((
-            SELECT json_group_object(key, json(value)) FROM json_each(json, '$.clients')
+            SELECT json_group_object(key, json(value)) FROM json_each(record, '$.clients')
             WHERE key IN (SELECT value FROM json_each(:clients))
         ))
     """,
 )
 
 
-def curves(history: History, first: int, last: int, after: int, clients: Sequence[str]) -> str:
-    """`Curves` for rounds `first` to `last` as JSON, less the points up to round `after`."""
-    last = min(last, history.last_round())
+def curves(history: History, wanted: CurveQuery) -> str:
+    """`Curves` as JSON."""
+    last = min(wanted.last, history.last_round())
     points = min(max(CURVE_BYTES // _round_bytes(history), 32), CURVE_POINTS)
     # A power of two, so that the points a reader already has stay on the grid as the run grows.
-    every = 1 << (max(last - first, 0) // points).bit_length()
-    values = {
-        "first": max(first, after + 1),
-        "last": last,
-        "every": every,
-        "clients": json.dumps(list(clients)),
-    }
-    (rounds,) = history.database.execute(_SAMPLE_ROUNDS, values).fetchone()
-    (evaluations,) = history.database.execute(_SAMPLE_EVALUATIONS, values).fetchone()
+    every = 1 << (max(last - wanted.first, 0) // points).bit_length()
+    values = {"last": last, "every": every, "clients": json.dumps(wanted.client)}
+
+    def sample(query: str, start: int) -> str:
+        row = history.database.execute(query, values | {"first": max(wanted.first, start)})
+        return str(row.fetchone()[0])
+
+    rounds = sample(_SAMPLE_ROUNDS, wanted.rounds_from)
+    evaluations = sample(_SAMPLE_EVALUATIONS, wanted.evaluations_from)
     return f'{{"every":{every},"rounds":{rounds},"evaluations":{evaluations}}}'
 
 

@@ -5,8 +5,11 @@ from typing import Annotated, Generic, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field
 
 from localsgd_common.limits import MAX_LOCAL_STEPS
-from localsgd_common.status import Event, Metrics
+from localsgd_common.status import Event, Metrics, WorstClient
 
+LARGEST = 2**53
+"""The largest whole number that every JSON reader holds exactly."""
+Round = Annotated[int, Field(ge=0, le=LARGEST)]
 Item = TypeVar("Item")
 
 
@@ -32,17 +35,28 @@ class Change(BaseModel):
     local_steps: Annotated[int, Field(ge=1, le=MAX_LOCAL_STEPS)] | None = None
 
 
-class EvaluationPoint(BaseModel):
+class CurveQuery(BaseModel):
+    first: Round = 0
+    last: Round = LARGEST
+    client: list[str] = Field(default=[], max_length=16, description="Whose own values to add.")
+    rounds_from: Round = Field(default=0, description="Leave out the points before this round.")
+    evaluations_from: Round = Field(default=0, description="Likewise for evaluations.")
+
+
+class Point(BaseModel):
     round: int
     metrics: Metrics
     clients: dict[str, Metrics] = Field(description="The clients that were asked for.")
 
 
-class RoundPoint(EvaluationPoint):
-    seconds: float | None
+class RoundPoint(Point):
     local_steps: int
     drift: float | None
     heterogeneity: float | None
+
+
+class EvaluationPoint(Point):
+    worst: dict[str, WorstClient]
 
 
 class Curves(BaseModel):

@@ -1,0 +1,158 @@
+import { byId, element, own, setText } from "./dom.js";
+import { whole } from "./format.js";
+
+const DARK = matchMedia("(prefers-color-scheme: dark)");
+const TOUCH = matchMedia("(pointer: coarse)");
+
+// The page is useful before this large script has arrived.
+const plotlyLoaded = new Promise((resolve) =>
+  document.head.append(element("script", { src: "static/plotly.min.js", onload: resolve })),
+);
+
+const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
+
+/** Plotly reads a subset of HTML in its labels. */
+const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+
+export class Charts {
+  #curves;
+  #colours;
+  #hasWorst = false;
+
+  /** `colours` maps the name of each client that has its own curve to its colour. */
+  constructor(curves, colours) {
+    this.#curves = curves;
+    this.#colours = colours;
+    const draw = () => this.draw();
+    DARK.addEventListener("change", draw);
+    for (const id of ["training-metric", "training-log", "evaluation-metric", "evaluation-log"]) {
+      byId(id).addEventListener("change", draw);
+    }
+    byId("unzoom").onclick = () => curves.reload({ range: null });
+  }
+
+  async draw() {
+    await plotlyLoaded;
+    const { rounds, evaluations, every, range } = this.#curves;
+    this.#hasWorst = false;
+    this.#metricChart("training", rounds, "loss");
+    this.#metricChart("evaluation", evaluations, "accuracy");
+    for (const field of ["drift", "heterogeneity", "local_steps"]) {
+      const style = { color: themed("accent"), width: 1.8, shape: field === "local_steps" ? "hv" : "linear" };
+      const line = trace(field.replace("_", " "), rounds, (point) => point[field], style);
+      this.#plot(field, [line], { fromZero: true, logarithmic: field !== "local_steps" && spansDecades(line.y) });
+    }
+    this.#legend();
+    byId("legend-row").hidden = !rounds.length && !range;
+    byId("unzoom").hidden = !range;
+    const hint = TOUCH.matches || range ? "" : "Drag across a chart to zoom.";
+    setText(byId("sampling"), every > 1 ? `One round in ${whole(every)} is drawn. ${hint}` : hint);
+  }
+
+  #metricChart(id, points, preferred) {
+    const names = [...new Set(points.flatMap((point) => Object.keys(point.metrics)))];
+    const metric = choose(byId(`${id}-metric`), names, preferred);
+    const lines = [...this.#colours].map(([name, color]) =>
+      trace(name, points, (point) => own(own(point.clients, name), metric), { color, width: 1.2 }),
+    );
+    if (id === "evaluation" && points.some((point) => own(point.worst, metric))) {
+      const style = { color: themed("muted"), width: 1.5, dash: "dot" };
+      lines.push(trace("worst client", points, (point) => own(point.worst, metric)?.value, style));
+      this.#hasWorst = true;
+    }
+    lines.push(trace("overall", points, (point) => own(point.metrics, metric), { color: themed("text"), width: 2.4 }));
+    this.#plot(id, lines, { logarithmic: byId(`${id}-log`).checked });
+  }
+
+  #legend() {
+    const entries = [["overall", "var(--text)"], ...this.#colours];
+    if (this.#hasWorst) entries.push(["worst client", "repeating-linear-gradient(90deg, var(--muted) 0 2px, #0000 2px 4px)"]);
+    byId("legend").replaceChildren(
+      ...entries.map(([name, background]) => element("span", {}, element("i", { style: { background } }), name)),
+      this.#colours.size ? "" : element("span", {}, "Tick a client in the table to draw its own curves."),
+    );
+  }
+
+  #plot(id, lines, scale) {
+    const chart = byId(id);
+    const wasDrawn = chart.classList.contains("drawn");
+    if (!chart.classList.toggle("drawn", lines.some((line) => line.y.some((y) => y !== null)))) {
+      Plotly.purge(chart);
+      return;
+    }
+    const layout = layoutFor(this.#curves, scale);
+    Plotly.react(chart, lines, layout, { displayModeBar: false, responsive: true, showTips: false, doubleClick: false });
+    if (wasDrawn) return;
+    chart.on("plotly_doubleclick", () => this.#curves.reload({ range: null }));
+    chart.on("plotly_relayout", ({ "xaxis.range[0]": from, "xaxis.range[1]": to }) => {
+      if (from === undefined) return;
+      const first = Math.max(Math.floor(from), 0);
+      this.#curves.reload({ range: { first, last: Math.max(Math.ceil(to), first + 1) } });
+    });
+  }
+}
+
+/** A point with no such value is skipped. One whose value was not finite leaves a gap. */
+function trace(name, points, value, line) {
+  const present = points.filter((point) => value(point) !== undefined);
+  return {
+    name: asText(name),
+    x: present.map((point) => point.round),
+    y: present.map(value),
+    mode: present.length <= 12 ? "lines+markers" : "lines",
+    marker: { size: 2 * line.width + 1, color: line.color },
+    line,
+  };
+}
+
+function spansDecades(values) {
+  const finite = values.filter((value) => value !== null);
+  return Math.min(...finite) > 0 && Math.max(...finite) > 30 * Math.min(...finite);
+}
+
+function layoutFor({ range, rounds }, { logarithmic, fromZero }) {
+  const [first, last] = range ? [range.first, range.last] : [0, Math.max(rounds.at(-1)?.round ?? 0, 1)];
+  const grid = { gridcolor: themed("line"), zeroline: false, automargin: true };
+  return {
+    margin: { l: 44, r: 14, t: 6, b: 24, pad: 5 },
+    paper_bgcolor: "rgba(0,0,0,0)",
+    plot_bgcolor: "rgba(0,0,0,0)",
+    font: { family: getComputedStyle(document.body).fontFamily, size: 11, color: themed("muted") },
+    showlegend: false,
+    // On a phone, a drag has to scroll the page.
+    dragmode: TOUCH.matches ? false : "zoom",
+    hovermode: "x unified",
+    hoverlabel: { namelength: -1, bgcolor: themed("card"), bordercolor: themed("line"), font: { color: themed("text") } },
+    xaxis: {
+      ...grid,
+      showgrid: false,
+      range: [first, last + (last - first) / 100],
+      dtick: last - first < 6 ? 1 : undefined,
+      hoverformat: ",d",
+      unifiedhovertitle: { text: "round %{x}" },
+      spikecolor: themed("muted"),
+      spikethickness: 1,
+    },
+    yaxis: {
+      ...grid,
+      type: logarithmic ? "log" : "linear",
+      rangemode: fromZero ? "tozero" : "normal",
+      fixedrange: true,
+      nticks: 6,
+      exponentformat: "e",
+      minorloglabels: "complete",
+      hoverformat: ".4~g",
+    },
+  };
+}
+
+/** Offer `names`, and keep what the user has picked. */
+function choose(select, names, preferred) {
+  const offered = [...select.options].map((option) => option.value);
+  if (JSON.stringify(offered) !== JSON.stringify(names)) {
+    const picked = [select.value, preferred, names[0]].find((name) => names.includes(name));
+    select.replaceChildren(...names.map((name) => new Option(name, name, false, name === picked)));
+  }
+  select.hidden = !names.length;
+  return select.value;
+}
