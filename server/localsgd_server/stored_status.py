@@ -7,7 +7,7 @@ from pathlib import Path
 import filelock
 
 from localsgd_common.errors import StorageError
-from localsgd_common.status import Status
+from localsgd_common.status import Metrics, Status
 from localsgd_server.history import History
 
 NOT_RUNNING = "the coordinator is not running; start it again to resume"
@@ -42,19 +42,30 @@ def is_running(directory: Path) -> bool:
         raise StorageError(f"cannot tell whether {directory} is in use: {error}") from error
 
 
+def latest_metrics(logged: Metrics, evaluated: Metrics) -> Metrics:
+    """Evaluation keeps its names. A logged metric of the same name becomes `train_<name>`."""
+    renamed = {f"train_{name}" if name in evaluated else name: v for name, v in logged.items()}
+    return renamed | evaluated
+
+
 def _catch_up(status: Status, history: History) -> None:
     """The document is written about once a second, and rounds may come faster."""
+    for evaluation in history.evaluations(status.evaluation.round if status.evaluation else -1):
+        status.evaluation = evaluation
+    logged: Metrics = {}
     for record in history.rounds(max(history.last_round() - 1, status.round), limit=1):
         status.round = record.round
         status.local_steps = record.local_steps
-        status.metrics |= record.metrics
         status.drift = record.drift
         status.heterogeneity = record.heterogeneity
         status.heterogeneity_biased = record.heterogeneity_biased
         status.advice = record.advice
-    for evaluation in history.evaluations(status.evaluation.round if status.evaluation else -1):
-        status.evaluation = evaluation
-        status.metrics |= evaluation.metrics
+        logged = record.metrics
+        counted = {client.name for client in record.clients}
+        for client in status.clients:
+            if client.name in counted:
+                client.last_round = record.round
+    status.metrics |= latest_metrics(logged, status.evaluation.metrics if status.evaluation else {})
 
 
 def _mark_stopped(status: Status) -> None:

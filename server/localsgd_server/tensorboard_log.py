@@ -80,6 +80,7 @@ class _Follower:
         self._history = history
         self._round = 0
         self._evaluation = -1
+        self._evaluation_tags: set[str] = set()
 
     def news(self) -> Iterator[tuple[int, float, Scalars]]:
         """The step, time and values of each round and evaluation that has not been seen yet."""
@@ -96,13 +97,18 @@ class _Follower:
                 }
                 yield record.round, record.finished_at, scalars
                 self._round = record.round
-        while evaluations := self._history.evaluations(self._evaluation, _BATCH):
+        # The newest evaluation is read again, since central and clients' metrics come apart.
+        after = self._evaluation - 1
+        while evaluations := self._history.evaluations(after, _BATCH):
             for evaluation in evaluations:
-                evaluated = self._history.rounds(evaluation.round - 1, limit=1)
-                wall_time = evaluated[0].finished_at if evaluated else time.time()
                 scalars = _tagged("evaluation", evaluation.metrics, evaluation.clients)
-                yield evaluation.round, wall_time, scalars
-                self._evaluation = evaluation.round
+                written = self._evaluation_tags if evaluation.round == self._evaluation else set()
+                after = self._evaluation = evaluation.round
+                self._evaluation_tags = set(scalars)
+                if fresh := {tag: value for tag, value in scalars.items() if tag not in written}:
+                    evaluated = self._history.rounds(evaluation.round - 1, limit=1)
+                    wall_time = evaluated[0].finished_at if evaluated else time.time()
+                    yield evaluation.round, wall_time, fresh
 
 
 def _tagged(group: str, overall: Scalars, clients: Mapping[str, Scalars]) -> Scalars:

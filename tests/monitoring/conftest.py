@@ -1,14 +1,8 @@
-import shutil
-
 import httpx
 import pytest
 
+from monitoring import chromium
 from monitoring.fake_run import FakeRun, serving
-
-CHROMIUM_FLAGS = [
-    "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-    "--disable-component-update", "--disable-sync",
-]  # fmt: skip
 
 
 @pytest.fixture
@@ -32,14 +26,13 @@ def http(url):
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
+    if chromium.EXECUTABLE is None:
         pytest.skip("needs chromium on PATH")
     from playwright.sync_api import expect, sync_playwright
 
     expect.set_options(timeout=60_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+        yield playwright.chromium.launch(executable_path=chromium.EXECUTABLE, args=chromium.FLAGS)
 
 
 @pytest.fixture

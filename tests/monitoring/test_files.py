@@ -10,7 +10,7 @@ from filelock import FileLock
 from localsgd.commands.history import history
 from localsgd_common.errors import StorageError
 from localsgd_server.stored_status import read_status
-from localsgd_server.tensorboard_log import mirror_to_tensorboard
+from localsgd_server.tensorboard_log import _Follower, mirror_to_tensorboard
 from monitoring.fake_run import FakeRun, loss_of
 
 
@@ -102,3 +102,14 @@ def test_tensorboard_reads_each_round_once_across_a_restart(run):
     assert [point.value for point in loss] == pytest.approx(list(map(loss_of, range(1, 271))))
     assert events.Scalars("train by client/loss/bob")[0].value == pytest.approx(loss_of(1, 1))
     assert [point.step for point in events.Scalars("evaluation/accuracy")] == [*range(10, 271, 10)]
+
+
+def test_tensorboard_gets_an_evaluation_that_arrives_in_two_parts(run):
+    run.train(10)
+    follower = _Follower(run.history)
+    assert len(list(follower.news())) == 11
+    (evaluation,) = run.history.evaluations()
+    evaluation.metrics["central"] = 0.5
+    run.history.add_evaluation(evaluation)
+    assert list(follower.news()) == [(10, 1.8e9 + 10, {"evaluation/central": 0.5})]
+    assert list(follower.news()) == []

@@ -1,3 +1,5 @@
+"""`localsgd history`."""
+
 import sys
 from pathlib import Path
 from typing import Literal
@@ -7,7 +9,7 @@ from localsgd_common.errors import StorageError
 
 def history(
     *,
-    dir: Path,
+    dir: Path = Path("run"),
     table: Literal["rounds", "clients", "evaluations", "events"] = "rounds",
     out: Path | None = None,
 ) -> None:
@@ -16,7 +18,7 @@ def history(
     Parameters
     ----------
     dir
-        The run's folder.
+        The run folder.
     table
         What a row is: a round, a client in a round, one value of an evaluation, or an event.
     out

@@ -1,3 +1,5 @@
+"""`localsgd status`."""
+
 import time
 from collections.abc import Iterator
 from pathlib import Path

@@ -22,7 +22,9 @@ TIMELINE_ROUNDS = 12
 TIMELINE_LANES = 12
 TIMELINE_BYTES = 256 << 10
 RECENT_EVENTS = 30
-FAULTS: tuple[EventKind, ...] = ("lost", "late", "refused", "rejected", "storage", "failed")
+FAULTS: tuple[EventKind, ...] = (
+    "lost", "late", "refused", "revoked", "rejected", "storage", "failed",
+)  # fmt: skip
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -27,13 +27,14 @@ function finish({ state, estimated_finish: end }, now) {
 }
 
 function metricTiles({ metrics, evaluation }) {
+  const evaluated = (name) => own(evaluation?.metrics, name) !== undefined;
   // A value that is not finite is the first thing an operator must see.
-  const rank = ([name, value]) => (value === null ? 0 : own(evaluation?.metrics, name) !== undefined ? 1 : 2);
+  const rank = ([name, value]) => (value === null ? 0 : evaluated(name) ? 1 : 2);
   const shown = Object.entries(metrics).sort((a, b) => rank(a) - rank(b)).slice(0, METRIC_TILES);
   return shown.map(([name, value]) => {
     const worst = own(evaluation?.worst, name);
-    const source = own(evaluation?.metrics, name) === value ? "held-out data" : "training data";
-    const note = worst && source === "held-out data" ? `worst: ${worst.name}, ${number(worst.value)}` : source;
+    const source = evaluated(name) ? "held-out data" : "training data";
+    const note = worst ? `worst: ${worst.name}, ${number(worst.value)}` : source;
     return tile([name], number(value), note, value === null);
   });
 }
