@@ -1,1 +1,48 @@
 """Train one model across machines that cannot pool their data."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from localsgd_common.errors import (
+    AccessError,
+    DataError,
+    Error,
+    ModelError,
+    NetworkError,
+    ProtocolError,
+    RunFailedError,
+    SettingsError,
+    StorageError,
+)
+
+if TYPE_CHECKING:
+    from localsgd_client.nocode.predictor import load_model
+    from localsgd_client.run import Run, join
+
+# These import torch, which takes seconds, and `localsgd status` has no need of it.
+_LAZY = {
+    "Run": "localsgd_client.run",
+    "join": "localsgd_client.run",
+    "load_model": "localsgd_client.nocode.predictor",
+}
+
+__all__ = [
+    "AccessError",
+    "DataError",
+    "Error",
+    "ModelError",
+    "NetworkError",
+    "ProtocolError",
+    "Run",
+    "RunFailedError",
+    "SettingsError",
+    "StorageError",
+    "join",
+    "load_model",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'localsgd' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)

@@ -9,7 +9,7 @@ MAX_DIMENSIONS = 16
 MAX_LOCAL_STEPS = 10**9
 MAX_EXAMPLES = 10**15
 MAX_METRICS = 64
-"""Distinct metric names, for one client and for the whole run."""
+"""Logged metrics, and again evaluation metrics, of one client. A run keeps twice as many names."""
 MAX_METRIC_NAME = 128
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_UNASKED_MESSAGES_PER_SECOND = 100

@@ -147,13 +147,17 @@ class Settings(BaseModel):
         return self.min_clients or (self.clients_per_round or self.clients) // 2 + 1
 
 
-def parse_settings(values: Mapping[str, Any]) -> Settings:
-    """Validate `values`, and report what is wrong with them in the user's terms."""
+def check_names(values: Mapping[str, Any]) -> None:
     for key in values:
         if key not in Settings.model_fields:
             nearest = difflib.get_close_matches(key.lower(), Settings.model_fields, 1, 0.4)
             hint = f"; did you mean `{nearest[0]}`?" if nearest else ""
             raise SettingsError(f"unknown setting `{key}`{hint}")
+
+
+def parse_settings(values: Mapping[str, Any]) -> Settings:
+    """Validate `values`, and report what is wrong with them in the user's terms."""
+    check_names(values)
     try:
         settings = Settings.model_validate(values)
     except ValidationError as error:

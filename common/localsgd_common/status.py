@@ -9,8 +9,8 @@ ClientState = Literal[
     "idle", "downloading", "training", "uploading", "reported", "late", "lost", "left", "finished"
 ]
 EventKind = Literal[
-    "started", "resumed", "joined", "left", "lost", "late", "refused", "revoked", "rejected",
-    "storage", "control", "decision", "finished", "failed",
+    "started", "resumed", "invited", "joined", "left", "lost", "late", "refused", "revoked",
+    "rejected", "storage", "control", "decision", "finished", "failed",
 ]  # fmt: skip
 
 # A value that is not finite is None, so that every report is valid JSON.

@@ -1,0 +1,3 @@
+from localsgd.cli import main
+
+main()

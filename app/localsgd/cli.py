@@ -1,0 +1,45 @@
+"""The `localsgd` command."""
+
+import os
+import sys
+
+from cyclopts import App
+
+from localsgd_common.errors import Error
+
+# Each is loaded only when it runs, so the list of commands has its own copy of their summaries.
+COMMANDS = {
+    "demo": "Train on four client processes with non-i.i.d. digits.",
+    "server": "Run the coordinator, or resume the run in its folder.",
+    "invite": "Admit a client, and write the one file that it needs.",
+    "revoke": "Shut a client out.",
+    "client": "Join a run with a data file, without writing code.",
+    "status": "Show how a run is going.",
+    "history": "Write a run's history as CSV.",
+    "dashboard": "Open the dashboard of a run that has stopped.",
+    "export": "Write the last committed model as safetensors.",
+    "predict": "Apply a no-code model to a data file.",
+    "simulate": "Try algorithms and values of H on one machine.",
+}
+
+
+def main() -> None:
+    # gRPC would print a line of its own beside our message for each failed connection.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    app = App(name="localsgd", help="Train one model across machines that cannot pool their data.")
+    asked = sys.argv[1] if sys.argv[1:] else None
+    for order, (name, summary) in enumerate(COMMANDS.items()):
+        listing = {} if name == asked else {"help": summary}
+        app.command(f"localsgd.commands.{name}:{name}", name=name, sort_key=order, **listing)
+    try:
+        app()
+    except Error as error:
+        from localsgd.wording import printable
+
+        sys.exit(f"error: {printable(str(error))}")
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:
+        # Python would complain again when it flushes the closed pipe at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

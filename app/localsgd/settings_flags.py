@@ -1,0 +1,48 @@
+"""Gives a command one flag for each setting."""
+
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any, get_args
+
+from cyclopts import Parameter
+
+from localsgd_common.settings import Settings
+
+Command = Callable[..., None]
+
+
+def with_settings_flags(command: Command) -> Command:
+    """Replace the command's `**flags` with the fields of `Settings`.
+
+    It receives only the flags that were given, as text, which `Settings` then validates as it does
+    the file's values and the variables'.
+    """
+    signature = inspect.signature(command)
+    own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+    flags = []
+    for name, field in Settings.model_fields.items():
+        kind: Any = {bool: bool, tuple[str, ...]: list[str]}.get(field.annotation, str)  # type: ignore[arg-type]
+        default = "" if field.default in (None, False, ()) else f" Default: {field.default}."
+        choices = f" One of: {', '.join(found)}." if (found := _choices(field.annotation)) else ""
+        described = Parameter(
+            help=f"{field.description}{choices}{default}",
+            group="Settings",
+            negative=None if kind is bool else (),
+            allow_leading_hyphen=name == "stop_at",
+        )
+        annotation = Annotated[kind | None, described]  # type: ignore[valid-type]
+        flags.append(
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+            )
+        )
+    command.__signature__ = signature.replace(parameters=own + flags)  # type: ignore[attr-defined]
+    command.__annotations__ |= {flag.name: flag.annotation for flag in flags}
+    return command
+
+
+def _choices(annotation: Any) -> list[str]:
+    options = get_args(annotation)
+    nested = [word for option in options for word in _choices(option)]
+    words = [option for option in options if isinstance(option, str)] or nested
+    return words if len(words) > 1 else []

@@ -1,0 +1,63 @@
+"""What a client logs during a round, and what its `evaluate` function returns."""
+
+from collections.abc import Callable, Mapping
+from typing import SupportsFloat
+
+import torch
+from torch import Tensor, nn
+
+from localsgd_common.errors import SettingsError
+from localsgd_common.limits import MAX_METRIC_NAME, MAX_METRICS
+from localsgd_protos import training_pb2 as pb
+
+Evaluate = Callable[[nn.Module], Mapping[str, SupportsFloat]]
+
+
+class MetricLog:
+    """Tensors are summed where they lie, so logging never waits for a GPU."""
+
+    def __init__(self) -> None:
+        self._names: set[str] = set()
+        self._sums: dict[str, tuple[Tensor | float, int]] = {}
+
+    def add(self, name: str, value: SupportsFloat) -> None:
+        if name not in self._names:
+            if len(self._names) >= MAX_METRICS or len(name) > MAX_METRIC_NAME:
+                raise SettingsError(
+                    f"cannot report `{name[:40]}`: the limit is {MAX_METRICS} metrics, with names "
+                    f"of up to {MAX_METRIC_NAME} characters"
+                )
+            self._names.add(name)
+        number: Tensor | float
+        try:
+            if isinstance(value, Tensor) and not value.is_cpu:
+                number = value.detach().reshape(()).float()
+            else:
+                number = value.item() if isinstance(value, Tensor) else float(value)
+        except (TypeError, ValueError, RuntimeError):
+            raise SettingsError(f"the metric `{name}` must be one number") from None
+        total, count = self._sums.get(name, (0.0, 0))
+        self._sums[name] = total + number, count + 1
+
+    def take(self) -> list[pb.Metric]:
+        """Return the means since the last call."""
+        sums, self._sums = self._sums, {}
+        return [pb.Metric(name=name, value=float(total) / n) for name, (total, n) in sums.items()]
+
+
+def evaluate_model(model: nn.Module, evaluate: Evaluate) -> list[pb.Metric]:
+    """Run `evaluate` without gradients, and leave each module in the mode that it was in."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            results = evaluate(model)
+    finally:
+        for module, training in modes:
+            module.training = training
+    if not isinstance(results, Mapping):
+        raise SettingsError("`evaluate` must return a dict of metrics, such as {'accuracy': 0.9}")
+    log = MetricLog()
+    for name, value in results.items():
+        log.add(str(name), value)
+    return log.take()

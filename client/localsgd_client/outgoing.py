@@ -1,0 +1,75 @@
+"""The bytes of a client's update: its weights as they lie, or their compressed change."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from localsgd_client.replica import Replica
+from localsgd_client.weights import Weights
+from localsgd_common.framing import CONTROL, PIECE_VALUES, Chunk, Framing
+from localsgd_common.layout import allocate, bytes_of
+
+
+@dataclass(frozen=True)
+class Outgoing:
+    """It can be read any number of times, until the next model is loaded."""
+
+    framing: Framing
+    parts: Callable[[Chunk], list[memoryview]]
+
+
+class Encoder:
+    def __init__(self, weights: Weights, replica: Replica) -> None:
+        self._weights = weights
+        self._replica = replica
+        framings, layout = replica.framings, weights.layout
+        self.residual = torch.zeros(
+            layout.parameter_count if framings.codec else 0, dtype=layout.working_dtype
+        )
+        """What compression has left out so far. It is added to the next update."""
+        self._encoded = allocate(framings.change(framings.controls).nbytes if framings.codec else 0)
+
+    def initial(self) -> Outgoing:
+        return Outgoing(self._replica.framings.initial, self._raw_parts)
+
+    def update(self, control_change: Tensor | None) -> Outgoing:
+        """Under compression, `control_change` is overwritten with what the coordinator will see."""
+        framing = self._replica.framings.change(control_change is not None)
+        if self._replica.framings.codec:
+            self._compress(framing, control_change)
+            encoded = bytes_of(self._encoded)
+            return Outgoing(framing, lambda chunk: [encoded[chunk.start : chunk.stop]])
+        if control_change is None:
+            return Outgoing(framing, self._raw_parts)
+        split, tail = self._weights.layout.nbytes, bytes_of(control_change)
+
+        def parts(chunk: Chunk) -> list[memoryview]:
+            found = self._weights.parts(chunk.start, min(chunk.stop, split))
+            found.append(tail[max(chunk.start - split, 0) : max(chunk.stop - split, 0)])
+            return [*found, memoryview(bytes(max(chunk.stop - split - len(tail), 0)))]
+
+        return Outgoing(framing, parts)
+
+    def _raw_parts(self, chunk: Chunk) -> list[memoryview]:
+        return self._weights.parts(chunk.start, chunk.stop)
+
+    def _compress(self, framing: Framing, control_change: Tensor | None) -> None:
+        scratch = self.residual.new_empty(PIECE_VALUES)
+        for piece in framing.pieces:
+            encoded = self._encoded[piece.wire]
+            if piece.codec and piece.kind == CONTROL and control_change is not None:
+                piece.codec.encode(control_change[piece.span], encoded)
+                piece.codec.decode(encoded, control_change[piece.span])
+                continue
+            raw = bytearray().join(self._weights.parts(piece.raw.start, piece.raw.stop))
+            if piece.codec is None:
+                bytes_of(encoded)[:] = raw
+                continue
+            owed, sent = self.residual[piece.span], scratch[: piece.count]
+            sent.copy_(torch.frombuffer(raw, dtype=piece.dtype))
+            owed += sent.sub_(piece.view(self._replica.data))
+            piece.codec.encode(owed, encoded)
+            piece.codec.decode(encoded, sent)
+            owed -= sent

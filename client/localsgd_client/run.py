@@ -1,0 +1,155 @@
+"""`join`, and the handle that it gives to a training loop."""
+
+import operator
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from types import TracebackType
+from typing import Self, SupportsFloat, TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from localsgd_client.endpoint import Endpoint
+from localsgd_client.link import Link, Patience
+from localsgd_client.metrics import Evaluate
+from localsgd_client.participant import Participant, Site
+from localsgd_common.errors import DataError, SettingsError
+from localsgd_common.limits import MAX_EXAMPLES
+from localsgd_protos import training_pb2 as pb
+
+Batch = TypeVar("Batch")
+
+
+class Run:
+    """A client's place in a run. Leaving the `with` block before the end leaves the run."""
+
+    def __init__(self, participant: Participant) -> None:
+        self._participant = participant
+
+    @property
+    def finished(self) -> bool:
+        """Training is over, and the model holds the final global weights."""
+        return self._participant.finished
+
+    @property
+    def round(self) -> int:
+        """How many rounds had been committed when the model last took the global weights."""
+        return self._participant.plan.round - 1
+
+    @property
+    def rounds(self) -> int:
+        return self._participant.plan.rounds
+
+    @property
+    def local_steps(self) -> int:
+        """H for the round under way."""
+        return self._participant.plan.local_steps
+
+    @property
+    def transfer(self) -> tuple[str, int, int] | None:
+        """The direction, bytes done and bytes in all of a transfer under way."""
+        return self._participant.link.transfer
+
+    def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
+        """Cycle through `loader` until training ends."""
+        again = False
+        while not self.finished:
+            empty = True
+            for batch in loader:
+                empty = False
+                yield batch
+                if self.finished:
+                    return
+            if empty:
+                raise DataError(
+                    "the loader can be read only once; give a DataLoader or a list, not a generator"
+                    if again
+                    else "the loader gives no batches"
+                )
+            again = True
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Report numbers such as the loss. The coordinator gets each one's mean over the round."""
+        for name, value in metrics.items():
+            self._participant.log.add(name, value)
+
+    def close(self) -> None:
+        participant = self._participant
+        participant.steps.remove()
+        participant.link.close()
+        if participant.finished and participant.steps.count:
+            # The loop ran on to the end of its epoch.
+            participant.weights.load(participant.replica.data)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+
+def join(
+    target: str | os.PathLike[str],
+    model: nn.Module,
+    optimizer: Optimizer,
+    *,
+    examples: int,
+    name: str | None = None,
+    insecure: bool = False,
+    evaluate: Evaluate | None = None,
+    evaluation_examples: int | None = None,
+    private: Sequence[str] = (),
+    state_dir: str | os.PathLike[str] | None = None,
+    connect_timeout: float = 60.0,
+    reconnect_timeout: float = 24 * 3600.0,
+) -> Run:
+    """Join a run, and return once `model` holds the global weights.
+
+    From then on, every H-th `optimizer.step()` averages `model` with the other clients.
+
+    Args:
+        target: An invite file; or HOST:PORT, with `name` and `insecure`.
+        examples: How many training examples this client has, which sets its weight.
+        evaluate: Takes the global model and returns a dict of metrics on held-out data.
+        evaluation_examples: The weight of those metrics. Default: `examples`.
+        private: Name patterns, such as `head.*`, of tensors that never leave this client.
+        state_dir: A folder in which optimizer and algorithm state outlive a restart.
+        connect_timeout: Seconds to wait for a coordinator that is not up yet.
+        reconnect_timeout: Seconds to wait for one that has gone away.
+    """
+    endpoint = Endpoint.parse(target, name, insecure)
+    site = Site(
+        model,
+        optimizer,
+        _count("examples", examples),
+        evaluate,
+        0 if evaluation_examples is None else _count("evaluation_examples", evaluation_examples),
+        (private,) if isinstance(private, str) else tuple(private),
+        Path(state_dir) if state_dir else None,
+    )
+    link = Link(endpoint, Patience(connect_timeout, reconnect_timeout))
+    run = None
+    try:
+        welcome = link.receive()
+        assert isinstance(welcome, pb.Welcome)
+        run = Run(participant := Participant(site, link, welcome))
+        participant.join()
+    except BaseException:
+        (run or link).close()
+        raise
+    return run
+
+
+def _count(name: str, value: int) -> int:
+    try:
+        if 1 <= operator.index(value) <= MAX_EXAMPLES:
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise SettingsError(f"`{name}` must be a whole number of at least 1, not {value!r}")

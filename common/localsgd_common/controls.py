@@ -1,0 +1,62 @@
+"""A client's control variate c_m, which `scaffold` and `scaffnew` share.
+
+The client adds c − c_m to each gradient. That is right only while c is the weighted mean of the
+c_m, so c_m changes only once the coordinator confirms that the change counted, and a client that
+cannot follow says so, whereupon the coordinator rebuilds c.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from localsgd_protos import training_pb2 as pb
+
+
+@dataclass
+class ControlVariate:
+    own: Tensor | None = None
+    """c_m, the mean raw gradient of the last round that counted."""
+    round: int = 0
+    """The round that `own` comes from."""
+    pending: Tensor | None = None
+    """What `own` becomes if `pending_round` counts. None in a lean round."""
+    pending_round: int = 0
+    lost: bool = False
+    """The coordinator's c includes a c_m that this client does not have."""
+
+    def begin(self, start: pb.Start, mean: Tensor, pull: Callable[[], Tensor]) -> Tensor:
+        """Settle the last round, and return this round's correction c − c_m.
+
+        `mean` is c. `pull` gives the new global parameters minus the client's own, Δ − Δ_m.
+        """
+        included = start.HasField("control_round")
+        if included and self.pending_round and start.control_round == self.pending_round:
+            if self.pending is not None:
+                self.own, self.round = self.pending, self.pending_round
+            elif self.own is not None and start.plan.round == self.pending_round + 1:
+                self.own.add_(pull(), alpha=start.plan.lean_scale)
+                self.round = self.pending_round
+        if included and start.control_round == 0:
+            self.own, self.round = torch.zeros_like(mean), 0
+        elif self.own is None:
+            self.own = mean.clone()
+        self.lost = included and start.control_round != self.round
+        self.pending_round = 0 if start.plan.final else start.plan.round
+        self.pending = None
+        if start.plan.exchange_controls and not start.plan.final:
+            # The change is sent against whatever the coordinator can account for.
+            known = included and not self.lost and not start.plan.rebuild_controls
+            self.pending = (self.own if known else mean).clone()
+        return mean - self.own
+
+    def change(self, mean_gradient: Tensor) -> Tensor:
+        """Return the change to send in a round that exchanges control variates."""
+        assert self.pending is not None
+        return mean_gradient - self.pending
+
+    def sent(self, change: Tensor) -> None:
+        """Note the change as the coordinator will decode it, so that both ends agree."""
+        assert self.pending is not None
+        self.pending.add_(change)

@@ -1,0 +1,282 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Protocol(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    PROTOCOL_UNSPECIFIED: _ClassVar[Protocol]
+    PROTOCOL_VERSION: _ClassVar[Protocol]
+PROTOCOL_UNSPECIFIED: Protocol
+PROTOCOL_VERSION: Protocol
+
+class ClientMessage(_message.Message):
+    __slots__ = ("data", "checksum", "hello", "join", "report", "leave", "pong")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    HELLO_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    LEAVE_FIELD_NUMBER: _ClassVar[int]
+    PONG_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    checksum: int
+    hello: Hello
+    join: Join
+    report: Report
+    leave: bool
+    pong: bool
+    def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., leave: bool = ..., pong: bool = ...) -> None: ...
+
+class ServerMessage(_message.Message):
+    __slots__ = ("data", "checksum", "welcome", "joined", "start", "rejected", "end", "ping", "wanted", "go")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    WELCOME_FIELD_NUMBER: _ClassVar[int]
+    JOINED_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    PING_FIELD_NUMBER: _ClassVar[int]
+    WANTED_FIELD_NUMBER: _ClassVar[int]
+    GO_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    checksum: int
+    welcome: Welcome
+    joined: bool
+    start: Start
+    rejected: Rejected
+    end: End
+    ping: bool
+    wanted: Wanted
+    go: bool
+    def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., joined: bool = ..., start: _Optional[_Union[Start, _Mapping]] = ..., rejected: _Optional[_Union[Rejected, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., ping: bool = ..., wanted: _Optional[_Union[Wanted, _Mapping]] = ..., go: bool = ...) -> None: ...
+
+class Hello(_message.Message):
+    __slots__ = ("protocol", "instance")
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    instance: int
+    def __init__(self, protocol: _Optional[int] = ..., instance: _Optional[int] = ...) -> None: ...
+
+class Welcome(_message.Message):
+    __slots__ = ("run_id", "private", "compression", "top_k", "controls", "algorithm")
+    RUN_ID_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_FIELD_NUMBER: _ClassVar[int]
+    COMPRESSION_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    CONTROLS_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    run_id: str
+    private: _containers.RepeatedScalarFieldContainer[str]
+    compression: str
+    top_k: float
+    controls: bool
+    algorithm: str
+    def __init__(self, run_id: _Optional[str] = ..., private: _Optional[_Iterable[str]] = ..., compression: _Optional[str] = ..., top_k: _Optional[float] = ..., controls: bool = ..., algorithm: _Optional[str] = ...) -> None: ...
+
+class TensorSpec(_message.Message):
+    __slots__ = ("name", "dtype", "shape", "kind", "ties", "digest")
+    class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        KIND_UNSPECIFIED: _ClassVar[TensorSpec.Kind]
+        PARAMETER: _ClassVar[TensorSpec.Kind]
+        BUFFER: _ClassVar[TensorSpec.Kind]
+        FROZEN: _ClassVar[TensorSpec.Kind]
+    KIND_UNSPECIFIED: TensorSpec.Kind
+    PARAMETER: TensorSpec.Kind
+    BUFFER: TensorSpec.Kind
+    FROZEN: TensorSpec.Kind
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    TIES_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    kind: TensorSpec.Kind
+    ties: _containers.RepeatedScalarFieldContainer[str]
+    digest: int
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., kind: _Optional[_Union[TensorSpec.Kind, str]] = ..., ties: _Optional[_Iterable[str]] = ..., digest: _Optional[int] = ...) -> None: ...
+
+class Layout(_message.Message):
+    __slots__ = ("tensors",)
+    TENSORS_FIELD_NUMBER: _ClassVar[int]
+    tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
+    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("layout", "examples", "device", "plain_rate", "holds", "ticket", "partial_version", "partial_patch", "partial_chunks", "stepping", "upload_id")
+    LAYOUT_FIELD_NUMBER: _ClassVar[int]
+    EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_RATE_FIELD_NUMBER: _ClassVar[int]
+    HOLDS_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_PATCH_FIELD_NUMBER: _ClassVar[int]
+    PARTIAL_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    STEPPING_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    layout: Layout
+    examples: int
+    device: str
+    plain_rate: float
+    holds: int
+    ticket: int
+    partial_version: int
+    partial_patch: bool
+    partial_chunks: int
+    stepping: bool
+    upload_id: int
+    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., examples: _Optional[int] = ..., device: _Optional[str] = ..., plain_rate: _Optional[float] = ..., holds: _Optional[int] = ..., ticket: _Optional[int] = ..., partial_version: _Optional[int] = ..., partial_patch: bool = ..., partial_chunks: _Optional[int] = ..., stepping: bool = ..., upload_id: _Optional[int] = ...) -> None: ...
+
+class Wanted(_message.Message):
+    __slots__ = ("upload_id", "upload_chunks")
+    UPLOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    upload_id: int
+    upload_chunks: int
+    def __init__(self, upload_id: _Optional[int] = ..., upload_chunks: _Optional[int] = ...) -> None: ...
+
+class Plan(_message.Message):
+    __slots__ = ("round", "rounds", "local_steps", "seconds", "correction", "proximal", "exchange_controls", "rebuild_controls", "lean_scale", "outer_momentum", "outer_lr", "evaluate", "final")
+    class Correction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Plan.Correction]
+        PROXIMAL: _ClassVar[Plan.Correction]
+        CONTROL: _ClassVar[Plan.Correction]
+    NONE: Plan.Correction
+    PROXIMAL: Plan.Correction
+    CONTROL: Plan.Correction
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CORRECTION_FIELD_NUMBER: _ClassVar[int]
+    PROXIMAL_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_CONTROLS_FIELD_NUMBER: _ClassVar[int]
+    REBUILD_CONTROLS_FIELD_NUMBER: _ClassVar[int]
+    LEAN_SCALE_FIELD_NUMBER: _ClassVar[int]
+    OUTER_MOMENTUM_FIELD_NUMBER: _ClassVar[int]
+    OUTER_LR_FIELD_NUMBER: _ClassVar[int]
+    EVALUATE_FIELD_NUMBER: _ClassVar[int]
+    FINAL_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    rounds: int
+    local_steps: int
+    seconds: float
+    correction: Plan.Correction
+    proximal: float
+    exchange_controls: bool
+    rebuild_controls: bool
+    lean_scale: float
+    outer_momentum: float
+    outer_lr: float
+    evaluate: bool
+    final: bool
+    def __init__(self, round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., seconds: _Optional[float] = ..., correction: _Optional[_Union[Plan.Correction, str]] = ..., proximal: _Optional[float] = ..., exchange_controls: bool = ..., rebuild_controls: bool = ..., lean_scale: _Optional[float] = ..., outer_momentum: _Optional[float] = ..., outer_lr: _Optional[float] = ..., evaluate: bool = ..., final: bool = ...) -> None: ...
+
+class Start(_message.Message):
+    __slots__ = ("plan", "ticket", "version", "transfer", "patch_has_controls", "first_chunk", "counted_round", "control_round")
+    class Transfer(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NOTHING: _ClassVar[Start.Transfer]
+        SNAPSHOT: _ClassVar[Start.Transfer]
+        PATCH: _ClassVar[Start.Transfer]
+    NOTHING: Start.Transfer
+    SNAPSHOT: Start.Transfer
+    PATCH: Start.Transfer
+    PLAN_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    PATCH_HAS_CONTROLS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_ROUND_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_ROUND_FIELD_NUMBER: _ClassVar[int]
+    plan: Plan
+    ticket: int
+    version: int
+    transfer: Start.Transfer
+    patch_has_controls: bool
+    first_chunk: int
+    counted_round: int
+    control_round: int
+    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., ticket: _Optional[int] = ..., version: _Optional[int] = ..., transfer: _Optional[_Union[Start.Transfer, str]] = ..., patch_has_controls: bool = ..., first_chunk: _Optional[int] = ..., counted_round: _Optional[int] = ..., control_round: _Optional[int] = ...) -> None: ...
+
+class Metric(_message.Message):
+    __slots__ = ("name", "value")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    VALUE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    value: float
+    def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("ticket", "upload_id", "total_bytes", "first_chunk", "steps", "step_sum", "plain_sgd", "control_lost", "correction_norm_squared", "compute_seconds", "download_seconds", "metrics", "evaluation", "evaluation_examples")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    UPLOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STEP_SUM_FIELD_NUMBER: _ClassVar[int]
+    PLAIN_SGD_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_LOST_FIELD_NUMBER: _ClassVar[int]
+    CORRECTION_NORM_SQUARED_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    METRICS_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_FIELD_NUMBER: _ClassVar[int]
+    EVALUATION_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    ticket: int
+    upload_id: int
+    total_bytes: int
+    first_chunk: int
+    steps: int
+    step_sum: float
+    plain_sgd: bool
+    control_lost: bool
+    correction_norm_squared: float
+    compute_seconds: float
+    download_seconds: float
+    metrics: _containers.RepeatedCompositeFieldContainer[Metric]
+    evaluation: _containers.RepeatedCompositeFieldContainer[Metric]
+    evaluation_examples: int
+    def __init__(self, ticket: _Optional[int] = ..., upload_id: _Optional[int] = ..., total_bytes: _Optional[int] = ..., first_chunk: _Optional[int] = ..., steps: _Optional[int] = ..., step_sum: _Optional[float] = ..., plain_sgd: bool = ..., control_lost: bool = ..., correction_norm_squared: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation_examples: _Optional[int] = ...) -> None: ...
+
+class Rejected(_message.Message):
+    __slots__ = ("upload_id", "reason", "diverged")
+    UPLOAD_ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    DIVERGED_FIELD_NUMBER: _ClassVar[int]
+    upload_id: int
+    reason: str
+    diverged: bool
+    def __init__(self, upload_id: _Optional[int] = ..., reason: _Optional[str] = ..., diverged: bool = ...) -> None: ...
+
+class End(_message.Message):
+    __slots__ = ("cause", "reason")
+    class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        FINISHED: _ClassVar[End.Cause]
+        FAILED: _ClassVar[End.Cause]
+        MODEL_REFUSED: _ClassVar[End.Cause]
+        ACCESS_REFUSED: _ClassVar[End.Cause]
+        PROTOCOL_BROKEN: _ClassVar[End.Cause]
+    FINISHED: End.Cause
+    FAILED: End.Cause
+    MODEL_REFUSED: End.Cause
+    ACCESS_REFUSED: End.Cause
+    PROTOCOL_BROKEN: End.Cause
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    cause: End.Cause
+    reason: str
+    def __init__(self, cause: _Optional[_Union[End.Cause, str]] = ..., reason: _Optional[str] = ...) -> None: ...

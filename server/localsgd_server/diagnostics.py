@@ -1,0 +1,103 @@
+"""What a round says about the clients: drift, heterogeneity, alignment and where the time went."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from localsgd_common.status import ClientRound, Metrics, RoundRecord
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.global_model import Geometry, Payload
+from localsgd_server.rounds import Close
+
+_CORRECTION_NAMES = {number: name.lower() for name, number in pb.Plan.Correction.items()}
+
+
+@dataclass(frozen=True)
+class Update:
+    """One client's whole, checked answer to a round."""
+
+    name: str
+    examples: int
+    report: pb.Report
+    payload: Payload
+    upload_seconds: float = 0.0
+    bytes_down: int = 0
+
+
+def as_metrics(metrics: Iterable[pb.Metric]) -> Metrics:
+    return {each.name: each.value if math.isfinite(each.value) else None for each in metrics}
+
+
+def weighted_means(by_client: Sequence[Metrics], weights: Sequence[float]) -> Metrics:
+    """Average each metric over the clients that have a finite value for it."""
+    sums: dict[str, list[float]] = {}
+    for metrics, weight in zip(by_client, weights, strict=True):
+        for name, value in metrics.items():
+            total = sums.setdefault(name, [0.0, 0.0])
+            if value is not None:
+                total[0] += weight * value
+                total[1] += weight
+    return {
+        name: total / weight if weight and math.isfinite(total) else None
+        for name, (total, weight) in sums.items()
+    }
+
+
+def describe_round(
+    plan: pb.Plan,
+    updates: Sequence[Update],
+    shares: Sequence[float],
+    geometry: Geometry,
+    close: Close,
+    seconds: float,
+) -> RoundRecord:
+    clients = []
+    drift = step_sum = corrections = 0.0
+    combined = geometry.combined_norm_squared
+    for update, share, norm_squared, dot in zip(
+        updates, shares, geometry.norms_squared, geometry.dots, strict=True
+    ):
+        report = update.report
+        drift += share * max(0.0, norm_squared - 2 * dot + combined)
+        step_sum += share * report.step_sum
+        corrections += share * report.correction_norm_squared
+        transfer = report.download_seconds + update.upload_seconds
+        lengths = math.sqrt(norm_squared) * math.sqrt(combined)
+        clients.append(
+            ClientRound(
+                name=update.name,
+                weight=share,
+                steps=report.steps,
+                compute_seconds=report.compute_seconds,
+                transfer_seconds=transfer,
+                wait_seconds=max(0.0, seconds - report.compute_seconds - transfer),
+                bytes_up=report.total_bytes,
+                bytes_down=update.bytes_down,
+                update_norm=math.sqrt(norm_squared),
+                alignment=max(-1.0, min(1.0, dot / lengths)) if lengths else None,
+                metrics=as_metrics(report.metrics),
+            )
+        )
+    # c_m − c tends to ∇f_m(x*). Without it, drift per unit step shows the same spread of
+    # gradients, but understates it, since each client's gradient shrinks as it drifts.
+    heterogeneity: float | None = corrections or None
+    if heterogeneity is None and step_sum and all(update.report.step_sum for update in updates):
+        heterogeneity = drift / step_sum / step_sum
+    timed_steps = round(sum(client.weight * client.steps for client in clients))
+    return RoundRecord(
+        round=plan.round,
+        finished_at=time.time(),
+        seconds=seconds,
+        local_steps=timed_steps if plan.seconds else plan.local_steps,
+        correction=_CORRECTION_NAMES[plan.correction],
+        outer_momentum=plan.outer_momentum,
+        clients=clients,
+        missing=close.missing,
+        rejected=close.rejected,
+        metrics=weighted_means([client.metrics for client in clients], shares),
+        update_norm=math.sqrt(combined),
+        drift=drift,
+        heterogeneity=heterogeneity,
+        heterogeneity_biased=not corrections,
+    )

@@ -1,0 +1,177 @@
+"""The global model, and the fold that turns a round's updates into the next one."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from localsgd_common.framing import CONTROL, PIECE_VALUES, Framing, Framings, Piece
+from localsgd_common.layout import BUFFER, PARAMETER, allocate
+from localsgd_server.aggregates import Aggregate
+from localsgd_server.outer import OuterFactory
+
+
+class Payload(Protocol):
+    """The bytes of one update."""
+
+    def read(self, span: slice, dtype: torch.dtype) -> Tensor:
+        """Return these bytes as values. They are valid until the next read of any payload."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """How the clients' changes Δ_m lie around the combined change Δ."""
+
+    norms_squared: list[float]
+    dots: list[float]
+    """⟨Δ_m, Δ⟩ for each client."""
+    combined_norm_squared: float
+
+
+class GlobalModel:
+    """`published` is what every client holds. The master parameters are the exact ones.
+
+    The two are one tensor unless weights are 16-bit or transfers are compressed. Whatever rounding
+    or compression leaves out stays in the master, and goes out in a later round.
+    """
+
+    def __init__(self, framings: Framings, published: Tensor, outer: OuterFactory | None) -> None:
+        layout = self.layout = framings.layout
+        self.framings = framings
+        self.published = published
+        self.parameters = layout.parameter_vector(published)
+        has_controls = framings.controls
+        self.controls = layout.control_vector(published) if has_controls else self.parameters[:0]
+        self.patch = published
+        """What turns the previous version into this one, in the framing of the last fold."""
+        if framings.codec:
+            self.parameters, self.controls = self.parameters.clone(), self.controls.clone()
+            self.patch = allocate(framings.change(has_controls).nbytes)
+        self.outer = outer([self.parameters]) if outer else None
+        if self.outer:
+            self.parameters.grad = torch.zeros_like(self.parameters)
+        self._scratch = torch.empty(0, dtype=layout.working_dtype)
+
+    def norms(self, payloads: Sequence[Payload], framing: Framing) -> Tensor:
+        """Return the length of each client's change."""
+        squares = torch.zeros(len(payloads), dtype=torch.float64)
+        for piece in framing.pieces:
+            if piece.kind == PARAMETER:
+                squares += torch.linalg.vector_norm(self._changes(payloads, piece), dim=1) ** 2
+        return squares.sqrt()
+
+    def fold(
+        self,
+        payloads: Sequence[Payload],
+        framing: Framing,
+        weights: Tensor,
+        scales: Tensor | None,
+        aggregate: Aggregate,
+        rate: float,
+    ) -> Geometry:
+        """Combine the updates, each change first multiplied by its `scales`, and take a step.
+
+        Without an outer optimizer the step is `rate` times the combined change.
+        """
+        norms, dots, combined_norms = [], [], []
+        for piece in framing.pieces:
+            if piece.kind == BUFFER:
+                self._average_buffer(payloads, piece, weights, aggregate)
+            elif piece.kind == PARAMETER:
+                changes = self._changes(payloads, piece)
+                scaled = changes if scales is None else changes * scales[:, None]
+                combined = aggregate(scaled, weights)
+                norms.append(torch.linalg.vector_norm(changes, dim=1))
+                dots.append(changes @ combined)
+                combined_norms.append(combined.dot(combined).item())
+                if self.parameters.grad is None:
+                    self.parameters[piece.span].add_(combined, alpha=rate)
+                else:
+                    torch.neg(combined, out=self.parameters.grad[piece.span])
+        if self.outer:
+            self.outer.step()
+        return Geometry(
+            torch.stack(norms).double().square_().sum(0).tolist(),
+            torch.stack(dots).sum(0, dtype=torch.float64).tolist(),
+            sum(combined_norms),
+        )
+
+    def fold_controls(
+        self, payloads: Sequence[Payload], weights: Tensor, before: float, added: float
+    ) -> None:
+        """Keep c the mean of the c_m. Newcomers, of weight `added`, began at the published c."""
+        total = before + added
+        for piece in self.framings.change(with_controls=True).pieces:
+            if piece.kind == CONTROL:
+                controls = self.controls[piece.span]
+                if added:
+                    controls.lerp_(piece.view(self.published), added / total)
+                controls.addmv_(self._changes(payloads, piece).T, weights, alpha=1 / total)
+
+    def publish(self, framing: Framing) -> None:
+        """Bring `published` as near to the master as its dtypes and the codec allow."""
+        if self.framings.codec is None and self.layout.uniform:
+            return
+        for piece in framing.pieces:
+            master = (self.controls if piece.kind == CONTROL else self.parameters)[piece.span]
+            if piece.codec:
+                scratch = self._rows(1, piece.count)[0]
+                torch.sub(master, piece.view(self.published), out=scratch)
+                piece.codec.encode(scratch, self.patch[piece.wire])
+                piece.patch(self.published, self.patch, scratch)
+            elif piece.kind == PARAMETER:
+                piece.view(self.published).copy_(master)
+            elif self.patch is not self.published:
+                self.patch[piece.wire] = self.published[piece.raw]
+
+    def state(self) -> dict[str, Any]:
+        """Return all that a resumed run needs: tensors, and the outer optimizer's plain values."""
+        state: dict[str, Any] = {"published": self.published}
+        if self.framings.codec or not self.layout.uniform:
+            state["parameters"] = self.parameters
+        if self.framings.codec:
+            state["controls"] = self.controls
+        if self.outer:
+            state |= {f"outer.{k}": v for k, v in self.outer.state[self.parameters].items()}
+        return state
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        """Take over a `state` whose `published` this model was built on."""
+        for name, value in state.items():
+            if name in ("parameters", "controls"):
+                getattr(self, name).copy_(value)
+            elif self.outer and name.startswith("outer."):
+                self.outer.state[self.parameters][name.removeprefix("outer.")] = value
+
+    def _rows(self, rows: int, count: int) -> Tensor:
+        if len(self._scratch) < rows * count:
+            width = min(PIECE_VALUES, self.layout.parameter_count)
+            self._scratch = self._scratch.new_empty(rows * width)
+        return self._scratch[: rows * count].view(rows, count)
+
+    def _changes(self, payloads: Sequence[Payload], piece: Piece) -> Tensor:
+        changes = self._rows(len(payloads), piece.count)
+        start = piece.view(self.published).to(changes.dtype)
+        for payload, row in zip(payloads, changes.unbind(), strict=True):
+            if piece.codec:
+                piece.codec.decode(payload.read(piece.wire, torch.uint8), row)
+            elif piece.kind == CONTROL:
+                row.copy_(payload.read(piece.wire, piece.dtype))
+            else:
+                torch.sub(payload.read(piece.wire, piece.dtype), start, out=row)
+        return changes
+
+    def _average_buffer(
+        self, payloads: Sequence[Payload], piece: Piece, weights: Tensor, aggregate: Aggregate
+    ) -> None:
+        wide = torch.float64 if piece.dtype.is_floating_point else torch.int64
+        rows = [payload.read(piece.wire, piece.dtype).to(wide, copy=True) for payload in payloads]
+        values = torch.stack(rows)
+        # Working from a value that a client sent keeps a constant exact and a variance positive.
+        base = values.median(0).values if len(rows) > 2 else rows[0]
+        change = aggregate((values - base).double(), weights.double())
+        piece.view(self.published).copy_(
+            base + (change if piece.dtype.is_floating_point else change.round().long())
+        )

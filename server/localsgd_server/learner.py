@@ -1,0 +1,207 @@
+"""The coordinator's half of an algorithm: it plans each round and learns from its updates.
+
+Like the state machine it does no I/O, so the gRPC coordinator and the simulator both drive it.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from localsgd_common.algorithms import choose_algorithm
+from localsgd_common.codecs import make_codec
+from localsgd_common.framing import Framings
+from localsgd_common.layout import Layout
+from localsgd_common.settings import Settings
+from localsgd_common.status import RoundRecord
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.aggregates import Aggregate, choose_aggregate, clipping_factors
+from localsgd_server.diagnostics import Update, describe_round
+from localsgd_server.global_model import GlobalModel
+from localsgd_server.ledger import Ledger
+from localsgd_server.outer import OuterFactory, choose_outer
+from localsgd_server.rounds import Close
+from localsgd_server.tuner import Tuner, advise
+
+# Rounding slowly parts c from the mean of the c_m, so it is rebuilt now and then.
+REBUILD_EVERY_ROUNDS = 1000
+
+
+@dataclass(frozen=True)
+class CustomParts:
+    """A user's own parts, in place of those that the settings name."""
+
+    aggregate: Aggregate | None = None
+    outer: OuterFactory | None = None
+
+
+def framings_for(layout: Layout, settings: Settings) -> Framings:
+    controls = choose_algorithm(settings).correction == "control"
+    return Framings(layout, make_codec(settings.compression, settings.top_k), controls)
+
+
+class Learner:
+    """Call `begin` or `restore` once, and then `learn` for each round. `plan` is the next round."""
+
+    def __init__(
+        self, settings: Settings, framings: Framings, published: Tensor, parts: CustomParts
+    ) -> None:
+        self.settings = settings
+        self.algorithm = choose_algorithm(settings)
+        self.parts = parts
+        self.model = GlobalModel(framings, published, parts.outer or choose_outer(self.algorithm))
+        self.ledger = Ledger()
+        self.tuner = Tuner()
+        self.counted_rounds: dict[str, int] = {}
+        self.plan = pb.Plan()
+
+    def begin(self, examples: Mapping[str, int], plain_rates: Sequence[float]) -> None:
+        """Plan round 1 for the clients that have joined."""
+        self.ledger.entries = {name: (self._weight(count), 0) for name, count in examples.items()}
+        self._plan_next(list(examples), plain_rates, lean_scale=0.0)
+
+    def start_for(self, name: str) -> pb.Start:
+        """Return the algorithm's part of the next round's Start for one client."""
+        return pb.Start(
+            plan=self.plan,
+            counted_round=self.counted_rounds.get(name, 0),
+            control_round=self.ledger.control_round(name),
+        )
+
+    def learn(
+        self, updates: Sequence[Update], close: Close, roster: Sequence[str], seconds: float
+    ) -> RoundRecord:
+        """Fold a round's updates, which are in name order, and plan the next for `roster`."""
+        plan, model = self.plan, self.model
+        payloads = [update.payload for update in updates]
+        framing = model.framings.change(plan.exchange_controls)
+        weights = [self._weight(update.examples) for update in updates]
+        total = sum(weights)
+        shares = [weight / total for weight in weights]
+        dtype = model.layout.working_dtype
+        if model.outer and not self.parts.outer:
+            model.outer.param_groups[0].update(lr=plan.outer_lr, momentum=plan.outer_momentum)
+        geometry = model.fold(
+            payloads,
+            framing,
+            torch.tensor(shares, dtype=dtype),
+            self._scales(updates, shares),
+            self.parts.aggregate or choose_aggregate(self.settings),
+            plan.outer_lr,
+        )
+        if plan.correction == pb.Plan.CONTROL:
+            self._track_controls(updates, weights)
+            self.ledger.audit(roster, [*close.missing, *close.rejected])
+        else:
+            self.ledger = Ledger(broken=True)
+        model.publish(framing)
+        self.counted_rounds.update({update.name: plan.round for update in updates})
+
+        record = describe_round(plan, updates, shares, geometry, close, seconds)
+        record.advice = advise(record, self.settings)
+        record.decision = self.tuner.observe(record, self.settings, self.algorithm)
+        longest = max(update.report.step_sum for update in updates)
+        step_sums = [update.report.step_sum * update.report.plain_sgd for update in updates]
+        self._plan_next(roster, step_sums, lean_scale=1 / longest if longest else 0.0)
+        return record
+
+    def state(self) -> dict[str, Any]:
+        """Return tensors and JSON values from which `restore` carries on bit for bit."""
+        return self.model.state() | {
+            "plan": self.plan.SerializeToString().hex(),
+            "ledger": self.ledger.model_dump(),
+            "tuner": self.tuner.model_dump(),
+            "counted_rounds": self.counted_rounds,
+        }
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self.model.restore(state)
+        self.plan = pb.Plan.FromString(bytes.fromhex(state["plan"]))
+        self.ledger = Ledger.model_validate(state["ledger"])
+        self.tuner = Tuner.model_validate(state["tuner"])
+        self.counted_rounds = state["counted_rounds"]
+        self._apply_schedule()
+
+    def _weight(self, examples: int) -> float:
+        return float(examples) if self.settings.weighting == "examples" else 1.0
+
+    def _scales(self, updates: Sequence[Update], shares: Sequence[float]) -> Tensor | None:
+        """Return what multiplies each client's change before they are combined."""
+        scales = None
+        if self.algorithm.normalise:
+            work = [update.report.step_sum for update in updates]
+            if not all(work):
+                work = [update.report.steps for update in updates]
+            typical = sum(share * amount for share, amount in zip(shares, work, strict=True))
+            scales = typical / torch.tensor(work, dtype=torch.float64)
+        if self.settings.aggregate == "clipped-mean":
+            framing = self.model.framings.change(with_controls=False)
+            norms = self.model.norms([update.payload for update in updates], framing)
+            scales = torch.ones_like(norms) if scales is None else scales
+            scales = scales * clipping_factors(norms * scales, self.settings.clip)
+        return None if scales is None else scales.to(self.model.layout.working_dtype)
+
+    def _track_controls(self, updates: Sequence[Update], weights: Sequence[float]) -> None:
+        plan = self.plan
+        if plan.rebuild_controls:
+            self.ledger = Ledger()
+        elif any(update.report.control_lost for update in updates):
+            self.ledger.broken = True
+        by_name = {update.name: weight for update, weight in zip(updates, weights, strict=True)}
+        before, added = self.ledger.record(plan.round, by_name)
+        if plan.exchange_controls:
+            vector = torch.tensor(weights, dtype=self.model.layout.working_dtype)
+            self.model.fold_controls([u.payload for u in updates], vector, before, added)
+        elif added:
+            self.ledger.broken = True
+
+    def _plan_next(
+        self, roster: Sequence[str], step_sums: Sequence[float], lean_scale: float
+    ) -> None:
+        algorithm, tuner = self.algorithm, self.tuner
+        plan = self.plan = pb.Plan(
+            round=self.plan.round + 1,
+            lean_scale=lean_scale,
+            outer_lr=algorithm.outer_lr * (tuner.outer_lr if algorithm.tuned else 1.0),
+            outer_momentum=tuner.outer_momentum if algorithm.tuned else algorithm.outer_momentum,
+        )
+        self._apply_schedule()
+        if algorithm.correction == "proximal":
+            plan.correction, plan.proximal = pb.Plan.PROXIMAL, self.settings.proximal
+        elif algorithm.correction == "control" and (tuner.correct or not algorithm.tuned):
+            plan.correction = pb.Plan.CONTROL
+            due = plan.round % REBUILD_EVERY_ROUNDS == 0 and not self.settings.clients_per_round
+            plan.rebuild_controls = self.ledger.broken or due
+            plan.exchange_controls = plan.rebuild_controls or not self._lean(roster, step_sums)
+
+    def _apply_schedule(self) -> None:
+        """Fill in the parts of the plan that an operator may change between rounds."""
+        plan, settings = self.plan, self.settings
+        steps, every = settings.local_steps, settings.evaluate_every
+        plan.rounds = settings.rounds
+        plan.local_steps = self.tuner.local_steps if steps == "auto" else steps
+        plan.seconds = settings.round_seconds or 0.0
+        plan.evaluate = every > 0 and plan.round > 1 and (plan.round - 1) % every == 0
+
+    def _lean(self, roster: Sequence[str], step_sums: Sequence[float]) -> bool:
+        """Whether each client can work out Δ − Δ_m from the next model, and divide it by one γH."""
+        model_moves_by_mean = (
+            self.plan.outer_lr == 1
+            and self.plan.outer_momentum == 0
+            and self.algorithm.outer not in ("adam", "yogi")
+            and not self.algorithm.normalise
+            and self.parts == CustomParts()
+            and self.model.framings.codec is None
+            and self.model.layout.uniform
+        )
+        return (
+            self.algorithm.lean
+            and model_moves_by_mean
+            and not self.settings.clients_per_round
+            and self.ledger.entries.keys() == set(roster)
+            and min(step_sums, default=0) > 0
+            and math.isclose(min(step_sums), max(step_sums))
+        )
