@@ -16,11 +16,14 @@ from localsgd_common.errors import (
 )
 
 if TYPE_CHECKING:
+    from localsgd.simulation import Problem, simulate
     from localsgd_client.nocode.predictor import load_model
     from localsgd_client.run import Run, join
 
 # These import torch, which takes seconds, and `localsgd status` has no need of it.
 _LAZY = {
+    "Problem": "localsgd.simulation",
+    "simulate": "localsgd.simulation",
     "Run": "localsgd_client.run",
     "join": "localsgd_client.run",
     "load_model": "localsgd_client.nocode.predictor",
@@ -32,6 +35,7 @@ __all__ = [
     "Error",
     "ModelError",
     "NetworkError",
+    "Problem",
     "ProtocolError",
     "Run",
     "RunFailedError",
@@ -39,6 +43,7 @@ __all__ = [
     "StorageError",
     "join",
     "load_model",
+    "simulate",
 ]
 
 

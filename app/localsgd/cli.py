@@ -20,6 +20,7 @@ COMMANDS = {
     "export": "Write the last committed model as safetensors.",
     "predict": "Apply a no-code model to a data file.",
     "simulate": "Try algorithms and values of H on one machine.",
+    "talk": "Reproduce the plots of the talk on Local SGD for non-i.i.d. data.",
 }
 
 

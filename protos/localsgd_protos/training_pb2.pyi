@@ -146,7 +146,7 @@ class Wanted(_message.Message):
     def __init__(self, upload_id: _Optional[int] = ..., upload_chunks: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("round", "rounds", "local_steps", "seconds", "correction", "proximal", "exchange_controls", "rebuild_controls", "lean_scale", "outer_momentum", "outer_lr", "evaluate", "final")
+    __slots__ = ("round", "rounds", "local_steps", "seconds", "correction", "proximal", "exchange_controls", "rebuild_controls", "lean_scale", "outer_momentum", "outer_lr", "evaluate", "final", "control_strength", "control_gain")
     class Correction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NONE: _ClassVar[Plan.Correction]
@@ -168,6 +168,8 @@ class Plan(_message.Message):
     OUTER_LR_FIELD_NUMBER: _ClassVar[int]
     EVALUATE_FIELD_NUMBER: _ClassVar[int]
     FINAL_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_STRENGTH_FIELD_NUMBER: _ClassVar[int]
+    CONTROL_GAIN_FIELD_NUMBER: _ClassVar[int]
     round: int
     rounds: int
     local_steps: int
@@ -181,7 +183,9 @@ class Plan(_message.Message):
     outer_lr: float
     evaluate: bool
     final: bool
-    def __init__(self, round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., seconds: _Optional[float] = ..., correction: _Optional[_Union[Plan.Correction, str]] = ..., proximal: _Optional[float] = ..., exchange_controls: bool = ..., rebuild_controls: bool = ..., lean_scale: _Optional[float] = ..., outer_momentum: _Optional[float] = ..., outer_lr: _Optional[float] = ..., evaluate: bool = ..., final: bool = ...) -> None: ...
+    control_strength: float
+    control_gain: float
+    def __init__(self, round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., seconds: _Optional[float] = ..., correction: _Optional[_Union[Plan.Correction, str]] = ..., proximal: _Optional[float] = ..., exchange_controls: bool = ..., rebuild_controls: bool = ..., lean_scale: _Optional[float] = ..., outer_momentum: _Optional[float] = ..., outer_lr: _Optional[float] = ..., evaluate: bool = ..., final: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("plan", "ticket", "version", "transfer", "patch_has_controls", "first_chunk", "counted_round", "control_round")
