@@ -1,0 +1,171 @@
+import contextlib
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+from localsgd.file_options import FileOptions, Repeated, split_names
+from localsgd_common.errors import DataError, NetworkError, SettingsError, StorageError
+
+if TYPE_CHECKING:
+    from localsgd_client.nocode.agreement import Negotiation
+    from localsgd_client.nocode.participation import Gain
+
+Switch = Annotated[bool, Parameter(negative=(), show_default=False)]
+DRY_RUN_SECONDS = 3.0
+
+
+def client(
+    coordinator: str | None = None,
+    /,
+    *,
+    data: Path,
+    labels: Path | None = None,
+    test: Path | None = None,
+    test_labels: Path | None = None,
+    holdout: float = 0.2,
+    target: str | None = None,
+    ignore: Repeated = (),
+    include: Repeated = (),
+    categorical: Repeated = (),
+    dry_run: Switch = False,
+    out: Path | None = None,
+    device: str = "auto",
+    name: str | None = None,
+    insecure: Switch = False,
+    state_dir: Path | None = None,
+    connect_timeout: float = 60.0,
+    json_logs: Switch = False,
+    files: FileOptions | None = None,
+) -> None:
+    """Train the coordinator's built-in model on this site's own file, without code.
+
+    Parameters
+    ----------
+    coordinator
+        This site's invite file, or HOST:PORT with --name and --insecure.
+    data
+        CSV, TSV, Parquet, xlsx, LIBSVM, NumPy or IDX, or a folder of images by class.
+    labels
+        The labels of a NumPy or IDX array, if they are in a second file.
+    test
+        Score on this file, and train on all of --data.
+    test_labels
+        The labels of --test, if they are in a second file.
+    holdout
+        The share of rows to score on and not train on, without --test.
+    target
+        This site's name for the column to predict. Default: the coordinator's.
+    ignore
+        Columns to leave out. Not even their names are sent.
+    include
+        Columns to use although they look like identifiers or dates.
+    categorical
+        Columns whose values are categories, although they look like numbers or free text.
+    dry_run
+        Print the summary that would be sent, and stop. With --target, it needs no coordinator.
+    out
+        Where to write this site's copy of the model. Default: NAME.safetensors, in --state-dir
+        or here.
+    device
+        A torch device, such as cpu, cuda:1 or mps. `auto` takes CUDA if there is one.
+    name
+        This site's name, without an invite.
+    insecure
+        Connect in plaintext, without an invite.
+    state_dir
+        Keep the optimizer's and the algorithm's state here, to carry on after a restart.
+    connect_timeout
+        Seconds to wait for a coordinator that cannot be reached.
+    json_logs
+        Log one JSON object a line.
+    """
+    from localsgd.terminal import configure_logging, watch_client
+    from localsgd_client.endpoint import Endpoint
+    from localsgd_client.nocode.agreement import Negotiation, summary_text
+    from localsgd_client.nocode.site import MissingTargetError, prepare_site
+    from localsgd_client.nocode.summary import ColumnChoices
+    from localsgd_common.schema import Summary
+
+    configure_logging(json_logs)
+    if threading.current_thread() is threading.main_thread():
+        # Unwind as Ctrl-C does, so that the coordinator hears that this site has left.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    if not 0 <= holdout < 1:
+        raise SettingsError(f"--holdout is a share of the rows, such as 0.2, not {holdout:g}")
+    if not coordinator and not dry_run:
+        raise SettingsError("name this site's invite file: localsgd client FILE --data PATH")
+    patience = DRY_RUN_SECONDS if dry_run else connect_timeout
+    negotiation = None
+    if coordinator:
+        negotiation = Negotiation(Endpoint.parse(coordinator, name, insecure), patience)
+
+    files = files or FileOptions()
+    source = files.read(data, labels)
+    test_source = files.read(test, test_labels) if test else None
+    if negotiation and not target and source.labels is None:
+        target = _ask_target(negotiation, dry_run)
+    choices = ColumnChoices(split_names(ignore), split_names(include), split_names(categorical))
+    try:
+        site = prepare_site(source, test_source, target, holdout, choices)
+    except MissingTargetError as error:
+        if not negotiation or dry_run:
+            raise
+        # The operator should learn why this site does not come. An empty summary says only that.
+        with contextlib.suppress(DataError, NetworkError):
+            Negotiation(negotiation.endpoint, 0).agree(Summary())
+        raise DataError(f"{negotiation.endpoint.name}: {error}") from None
+    if dry_run or not (negotiation and coordinator):
+        print(summary_text(site.summary))
+        return
+
+    from localsgd_client.nocode.participation import take_part
+    from localsgd_client.nocode.training import choose_device
+
+    out = out or (state_dir or Path()) / f"{negotiation.endpoint.name}.safetensors"
+    _check_output(out, [data, test, labels, test_labels, Path(coordinator)])
+    gain = take_part(
+        site,
+        negotiation,
+        coordinator,
+        out,
+        device=choose_device(device),
+        state_dir=state_dir,
+        watch=watch_client,
+    )
+    if gain:
+        _print_gain(gain)
+    print(f"The model is in {out}. To use it: localsgd predict {out} DATA")
+
+
+def _ask_target(negotiation: "Negotiation", dry_run: bool) -> str | None:
+    try:
+        return negotiation.target()
+    except NetworkError as error:
+        if dry_run:
+            raise NetworkError(f"{error} to ask what it predicts; add --target") from None
+        raise
+
+
+def _check_output(out: Path, inputs: list[Path | None]) -> None:
+    """Fail now rather than after hours of training."""
+    if out.resolve() in (path.resolve() for path in inputs if path):
+        raise SettingsError(f"--out would overwrite {out}, which is an input")
+    with contextlib.suppress(OSError):
+        out.parent.mkdir(parents=True, exist_ok=True)
+    if out.is_dir() or not (out.parent.is_dir() and os.access(out.parent, os.W_OK)):
+        raise StorageError(f"cannot write the model to {out}; name another file with --out")
+
+
+def _print_gain(gain: "Gain") -> None:
+    def show(metric: str, value: float) -> str:
+        return f"{value:>12{'.1%' if metric == 'accuracy' else '.4g'}}"
+
+    print(f"On this site's {gain.rows:,} held-out rows:")
+    print(f"{'':10}{'federated':>12}{'alone':>12}")
+    for metric, value in gain.federated.items():
+        print(f"{metric:10}{show(metric, value)}{show(metric, gain.alone[metric])}")

@@ -1,0 +1,41 @@
+"""The flags that say how to read a file, which `client` and `predict` share."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+if TYPE_CHECKING:
+    from localsgd_client.nocode.source import Source
+
+Repeated = Annotated[tuple[str, ...], Parameter(negative=(), show_default=False)]
+
+
+def split_names(given: tuple[str, ...]) -> tuple[str, ...]:
+    """Take a flag that may be repeated, or hold several names with commas between."""
+    return tuple(name.strip() for names in given for name in names.split(","))
+
+
+@Parameter(name="*", group="Reading files")
+@dataclass(frozen=True, kw_only=True)
+class FileOptions:
+    columns: Repeated = ()
+    """Column names, with commas between, for a file without a header row."""
+    encoding: str = "utf-8"
+    """A text file's encoding, such as cp1252 or utf-16."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, where the file's numbers leave it in doubt."""
+    missing: Annotated[Repeated, Parameter(allow_leading_hyphen=True)] = ()
+    """Another marker of a missing value, such as -999. May be repeated."""
+    sheet: str | None = None
+    """A workbook's sheet. Default: the first."""
+
+    def read(self, path: Path, labels: Path | None = None) -> "Source":
+        from localsgd_client.nocode.readers import read
+        from localsgd_client.nocode.source import ReadOptions
+
+        options = ReadOptions(
+            split_names(self.columns), self.encoding, self.decimal, self.missing, self.sheet, labels
+        )
+        return read(path, options)

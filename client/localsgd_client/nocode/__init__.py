@@ -1,0 +1,1 @@
+"""Training and prediction from a site's own files, without code."""

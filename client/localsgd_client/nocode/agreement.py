@@ -1,0 +1,101 @@
+"""The site's side of agreeing on a schema."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+import grpc
+from pydantic import ValidationError
+
+from localsgd_client.endpoint import Endpoint
+from localsgd_common.errors import DataError, NetworkError, ProtocolError, SettingsError
+from localsgd_common.limits import MAX_MESSAGE_BYTES
+from localsgd_common.schema import SERVICE, ModelCard, Recipe, Summary
+from localsgd_common.wire import CHANNEL_OPTIONS
+from localsgd_protos.schema_pb2 import Offer, Plan, PlanRequest, Verdict
+
+Result = TypeVar("Result")
+
+_CALL_SECONDS = 20.0
+_RETRY_SECONDS = 0.5
+_log = logging.getLogger("localsgd")
+
+
+def summary_text(summary: Summary) -> str:
+    """Return the summary just as it is sent."""
+    return summary.model_dump_json(exclude_none=True, indent=2)
+
+
+@dataclass(frozen=True)
+class Negotiation:
+    """Calls to the coordinator, which ride out its absence for `patience` seconds."""
+
+    endpoint: Endpoint
+    patience: float
+
+    def target(self) -> str | None:
+        """Ask which column the run predicts."""
+
+        def ask(channel: grpc.Channel) -> Plan:
+            call: grpc.UnaryUnaryMultiCallable[PlanRequest, Plan] = channel.unary_unary(
+                f"/{SERVICE}/GetPlan", PlanRequest.SerializeToString, Plan.FromString
+            )
+            return call(PlanRequest(), _CALL_SECONDS, self.endpoint.metadata)
+
+        return self._retrying(ask).target or None
+
+    def agree(self, summary: Summary) -> tuple[ModelCard, Recipe]:
+        """Send the summary and wait for the other sites."""
+        offer = Offer(summary_json=summary_text(summary))
+        if offer.ByteSize() > MAX_MESSAGE_BYTES // 2:
+            raise DataError(
+                f"the summary of {len(summary.columns):,} columns passes the limit of "
+                f"{MAX_MESSAGE_BYTES >> 21} MiB; use fewer columns or shorter names"
+            )
+
+        def wait(channel: grpc.Channel) -> Verdict:
+            call: grpc.UnaryStreamMultiCallable[Offer, Verdict] = channel.unary_stream(
+                f"/{SERVICE}/Agree", Offer.SerializeToString, Verdict.FromString
+            )
+            for verdict in call(offer, metadata=self.endpoint.metadata):
+                if not verdict.HasField("waiting_reason"):
+                    return verdict
+                _log.info("%s", verdict.waiting_reason)
+            raise ProtocolError("the coordinator ended the call without a schema")
+
+        verdict = self._retrying(wait)
+        if verdict.HasField("refusal"):
+            raise DataError(verdict.refusal)
+        for warning in verdict.agreement.warnings:
+            _log.warning("%s", warning)
+        try:
+            card = ModelCard.model_validate_json(verdict.agreement.card_json)
+            return card, Recipe.model_validate_json(verdict.agreement.recipe_json)
+        except ValidationError:
+            raise ProtocolError("the coordinator runs another version of localsgd") from None
+
+    def _retrying(self, call: Callable[[grpc.Channel], Result]) -> Result:
+        address, deadline = self.endpoint.address, None
+        while True:
+            started = time.monotonic()
+            try:
+                with self.endpoint.open_channel(CHANNEL_OPTIONS) as channel:
+                    return call(channel)
+            except grpc.RpcError as error:
+                if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+                    raise SettingsError(
+                        f"the run at {address} is for clients with their own code; for "
+                        "`localsgd client`, start the coordinator with --target or --model"
+                    ) from None
+                if cause := self.endpoint.diagnose(error):
+                    raise cause from None
+            now = time.monotonic()
+            # A call that outlived an attempt to connect had reached the coordinator.
+            if deadline is None or now - started > 2 * _CALL_SECONDS:
+                _log.info("waiting for the coordinator at %s", address)
+                deadline = now + self.patience
+            if now >= deadline:
+                raise NetworkError(f"cannot reach a coordinator at {address}")
+            time.sleep(_RETRY_SECONDS)

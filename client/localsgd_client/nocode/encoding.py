@@ -1,0 +1,83 @@
+"""Rows as the model's inputs and targets, as the model card says."""
+
+import logging
+
+import numpy as np
+from numpy.typing import NDArray
+
+from localsgd_client.nocode.column import Column, Indices, Numbers
+from localsgd_client.nocode.source import Source, check_size
+from localsgd_common.errors import DataError
+from localsgd_common.schema import Feature, ModelCard, Scaling
+
+Inputs = NDArray[np.float32]
+
+_LARGEST_INPUT = 1e6  # Far beyond real data, and small enough that no sum overflows.
+_log = logging.getLogger("localsgd")
+
+
+def encode_inputs(
+    source: Source, card: ModelCard, rows: Indices, *, absent: frozenset[str] = frozenset()
+) -> Inputs:
+    """Encode `rows`. Features named in `absent` count as missing; the source must have the rest."""
+    if bool(card.images) != bool(source.images):
+        wanted = "images" if card.images else "a table"
+        raise DataError(f"the model takes {wanted}, which {source.origin} does not hold")
+    check_size(source.origin, len(rows), card.inputs, table=False)
+    if card.images and source.images:
+        pixels = source.images.load(card.images.shape, rows)
+        pixels -= card.images.scaling.mean
+        pixels /= card.images.scaling.scale
+        return pixels
+    inputs = np.zeros((len(rows), card.inputs), dtype=np.float32)
+    start = 0
+    for feature in card.features:
+        block = inputs[:, start : start + feature.width]
+        start += feature.width
+        if feature.scaling:
+            numbers = _numbers(source, feature, rows, absent)
+            missing = np.isnan(numbers)
+            block[:, 0] = np.where(missing, 0, _scaled(numbers, feature.scaling))
+            if feature.flag_missing:
+                block[:, 1] = missing
+        elif feature.name not in absent:
+            # A missing, rare or unseen category is all zeros.
+            places = source.require(feature.name).labels.positions(feature.categories)[rows]
+            known = np.flatnonzero(places >= 0)
+            block[known, places[known]] = 1
+    return inputs
+
+
+def warn_of_unknown_categories(source: Source, card: ModelCard) -> None:
+    """Tell the user when so many are unknown that the file may use another coding."""
+    for feature in card.features:
+        if feature.categories and (column := source.find(feature.name)) is not None:
+            labels = column.labels
+            unknown = labels.codes[(labels.codes >= 0) & (labels.positions(feature.categories) < 0)]
+            if len(unknown) > 0.1 * source.rows:
+                _log.warning(
+                    "%s: the model does not know `%s` in %d of %d rows, such as %r, "
+                    "and takes it as missing there",
+                    *(source.origin, column.name, len(unknown), source.rows),
+                    labels.spellings[unknown.min()][:60],
+                )
+
+
+def _numbers(source: Source, feature: Feature, rows: Indices, absent: frozenset[str]) -> Numbers:
+    if source.sparse and feature.name.isdigit() and source.find(feature.name) is None:
+        return np.zeros(len(rows))
+    if feature.name in absent:
+        return np.full(len(rows), np.nan)
+    return source.require(feature.name).numbers[rows]
+
+
+def _scaled(numbers: Numbers, scaling: Scaling) -> Numbers:
+    return np.clip((numbers - scaling.mean) / scaling.scale, -_LARGEST_INPUT, _LARGEST_INPUT)
+
+
+def encode_targets(target: Column, card: ModelCard) -> Numbers:
+    """Return each row's class number or scaled value; NaN if missing or of an unknown class."""
+    if card.target_scaling:
+        return _scaled(target.numbers, card.target_scaling)
+    places = target.labels.positions(card.classes)
+    return np.where(places >= 0, places, np.nan)

@@ -1,0 +1,76 @@
+"""A site's whole part in a run: agree on the schema, train, keep the model and compare it."""
+
+import contextlib
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from localsgd_client.nocode.agreement import Negotiation
+from localsgd_client.nocode.predictor import Predictor
+from localsgd_client.nocode.site import Site
+from localsgd_client.nocode.training import Trainer, train_alone
+from localsgd_client.run import Run, join
+from localsgd_common.schema import MIN_ROWS
+
+_log = logging.getLogger("localsgd")
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Two models' scores on this site's held-out rows."""
+
+    rows: int
+    federated: dict[str, float]
+    alone: dict[str, float]
+
+
+def take_part(
+    site: Site,
+    negotiation: Negotiation,
+    coordinator: str,
+    out: Path,
+    *,
+    device: torch.device,
+    state_dir: Path | None = None,
+    watch: Callable[[Run], AbstractContextManager[None]] = lambda _: contextlib.nullcontext(),
+) -> Gain | None:
+    """Write the final model to `out`. `coordinator` is the invite or address, as for `join`."""
+    card, recipe = negotiation.agree(site.summary)
+    training, held_out = site.encode(card)
+    _log.info(
+        "training a %s model of `%s` on %d rows, with %d held out",
+        *(card.model, card.target, len(training), len(held_out)),
+    )
+    trainer = Trainer(card, recipe, training, device)
+    # A score on a handful of rows would tell the coordinator about each of them.
+    shares_scores = len(held_out) >= MIN_ROWS
+    with (
+        join(
+            coordinator,
+            trainer.model,
+            trainer.optimizer,
+            examples=len(training),
+            name=negotiation.endpoint.name,
+            insecure=negotiation.endpoint.invite is None,
+            evaluate=(lambda _: trainer.score(held_out)) if shares_scores else None,
+            evaluation_examples=len(held_out) if shares_scores else None,
+            state_dir=state_dir,
+            connect_timeout=negotiation.patience,
+        ) as run,
+        watch(run),
+    ):
+        for batch in run.batches(trainer):
+            run.log(loss=trainer.step(batch, run.round / run.rounds))
+    Predictor(card, trainer.model).save(out)
+    _log.info("wrote the model to %s", out)
+    if not len(held_out):
+        return None
+    _log.info("training on this site's rows alone, to compare")
+    # A site that joined late or restarted has taken fewer steps than the run.
+    steps = max(trainer.steps, run.round * run.local_steps)
+    alone = train_alone(card, recipe, training, device, steps)
+    return Gain(len(held_out), trainer.score(held_out), alone.score(held_out))

@@ -1,0 +1,138 @@
+"""A trained no-code model as one file, and predictions from it."""
+
+import csv
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pyarrow as pa
+import safetensors
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
+from pydantic import ValidationError
+
+from localsgd_client.nocode.column import Column, Numbers
+from localsgd_client.nocode.encoding import encode_inputs, warn_of_unknown_categories
+from localsgd_client.nocode.models import build_model, outputs_of, probabilities
+from localsgd_client.nocode.readers import from_array, from_arrow, read
+from localsgd_client.nocode.source import ReadOptions, Source
+from localsgd_common.errors import DataError, StorageError
+from localsgd_common.schema import CARD_METADATA_KEY, ModelCard, number_text
+
+_CHUNK_ROWS = 1 << 16
+_FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]*([eE][+-]?\d+)?$))")
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """One entry for each row, in order."""
+
+    prediction: NDArray[Any]
+    """The class as the sites spelled it, or the number in the target's own unit."""
+    probabilities: dict[str, Numbers]
+    """By class. Empty for regression."""
+
+    def write_csv(self, file: TextIO, kept: list[Column]) -> None:
+        """Write the `kept` columns of the data, the prediction and the probabilities."""
+        writer = csv.writer(file, lineterminator="\n")
+        classes = (f"probability_{label}" for label in self.probabilities)
+        writer.writerow([*(_as_text(column.name) for column in kept), "prediction", *classes])
+        safe = {label: _as_text(label) for label in self.probabilities}
+        for start in range(0, len(self.prediction), _CHUNK_ROWS):
+            rows = slice(start, start + _CHUNK_ROWS)
+            cells = [_kept_cells(column, rows) for column in kept]
+            predicted = self.prediction[rows].tolist()
+            cells.append([safe[label] for label in predicted] if safe else predicted)
+            cells += [shares[rows].round(6).tolist() for shares in self.probabilities.values()]
+            writer.writerows(zip(*cells, strict=True))
+
+
+def _kept_cells(column: Column, rows: slice) -> list[str]:
+    cells = column.cells[rows]
+    if isinstance(cells, np.ndarray):
+        return [number_text(number).removeprefix("nan") for number in cells.tolist()]
+    return [_as_text(cell or "") for cell in cells.to_pylist()]
+
+
+def _as_text(cell: str) -> str:
+    """Keep a spreadsheet from running a label, which may come from another site, as a formula."""
+    return f"'{cell}" if _FORMULA.match(cell) else cell
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """A model with its preprocessing."""
+
+    card: ModelCard
+    module: torch.nn.Module
+
+    def predict(self, data: Any, **options: Any) -> Predictions:
+        """Predict for a path, a dict of columns, a list of dicts, a data frame or an array.
+
+        `options` are those of `localsgd predict` for reading: `columns`, `encoding` and so on.
+        """
+        source = data if isinstance(data, Source) else _source(data, ReadOptions(**options))
+        warn_of_unknown_categories(source, self.card)
+        size = max(1, 64 * _CHUNK_ROWS // self.card.inputs)
+        chunks = np.array_split(np.arange(source.rows), source.rows // size + 1)
+        encoded = (torch.from_numpy(encode_inputs(source, self.card, rows)) for rows in chunks)
+        outputs = torch.cat([outputs_of(self.module, inputs) for inputs in encoded])
+        if scaling := self.card.target_scaling:
+            return Predictions(outputs[:, 0].double().numpy() * scaling.scale + scaling.mean, {})
+        shares = probabilities(outputs).numpy()
+        labels = np.array(self.card.classes, dtype=object)[shares.argmax(1)]
+        return Predictions(labels, dict(zip(self.card.classes, shares.T, strict=True)))
+
+    def save(self, path: Path) -> None:
+        tensors = {name: value.cpu() for name, value in self.module.state_dict().items()}
+        metadata = {CARD_METADATA_KEY: self.card.model_dump_json(exclude_none=True)}
+        partial = path.with_name(f".{path.name}.partial")
+        try:
+            partial.write_bytes(safetensors.torch.save(tensors, metadata))
+            partial.replace(path)
+        except OSError as error:
+            raise StorageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _source(data: Any, options: ReadOptions) -> Source:
+    if isinstance(data, str | os.PathLike):
+        return read(Path(data), options)
+    if isinstance(data, np.ndarray):
+        return from_array("the array", data, None, options)
+    try:
+        if isinstance(data, list) and all(isinstance(row, Mapping) for row in data):
+            names = dict.fromkeys(name for row in data for name in row)
+            data = {name: [row.get(name) for row in data] for name in names}
+        return from_arrow("the data", pa.table(data), options)
+    except (TypeError, ValueError, pa.ArrowException) as error:
+        raise DataError(f"cannot take this {type(data).__name__} as a table: {error}") from None
+
+
+def load_model(path: str | os.PathLike[str]) -> Predictor:
+    """Load the model of a no-code run, from its file or its run folder."""
+    path = Path(path)
+    if path.is_dir():
+        path /= "model.safetensors"
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            stored = (file.metadata() or {}).get(CARD_METADATA_KEY)
+        tensors = safetensors.torch.load_file(path)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StorageError(f"cannot read the model {path}: {error}") from None
+    if stored is None:
+        raise StorageError(
+            f"{path} holds weights without preprocessing, so it is not from a no-code run; "
+            "load it into your own model with `load_state_dict`"
+        )
+    try:
+        card = ModelCard.model_validate_json(stored)
+        module = build_model(card)
+        module.load_state_dict(tensors)
+    except (ValidationError, RuntimeError):
+        raise StorageError(f"{path} is damaged, or from a newer localsgd") from None
+    return Predictor(card, module.eval())

@@ -1,0 +1,173 @@
+"""What the sites of a no-code run tell the coordinator, and the schema that they agree on."""
+
+import re
+import unicodedata
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+SERVICE = "localsgd.schema.v1.Schema"
+CARD_DOCUMENT = "model_card"
+CARD_METADATA_KEY = "localsgd.model_card"
+
+MIN_ROWS = 5
+"""A value leaves a site only if at least this many of its rows share it."""
+MAX_COLUMNS = 20_000
+MAX_VALUES = 1_000
+"""Categories of one column, or classes."""
+MAX_TEXT = 200
+"""Characters in a column name or a category."""
+MAX_INPUTS = 200_000
+"""Numbers in one encoded row or image."""
+
+Task = Literal["classification", "regression"]
+ModelName = Literal["linear", "logistic", "mlp", "cnn"]
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+Values = Annotated[tuple[Text, ...], Field(max_length=MAX_VALUES)]
+Count = Annotated[int, Field(ge=0, le=10**12)]
+Side = Annotated[int, Field(ge=1, le=MAX_INPUTS)]
+Shape = tuple[Side, Side, Side]
+"""Channels, height and width."""
+
+_PLAIN_NUMBER = re.compile(r"[+-]?(\d{1,15}(\.\d*|,\d{1,2})?|\.\d+)(e[+-]?\d{1,2})?", re.ASCII)
+
+
+def _fold(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold().replace("\0", "")
+
+
+def column_key(name: str) -> str:
+    """Return what spellings of one column name share: `Body Mass` is `body_mass`."""
+    return re.sub(r"[\s_.\"-]+", "_", _fold(name)).strip("_")
+
+
+def value_key(value: str) -> str:
+    """Return what spellings of one category share: ` Yes.` is `yes`, and `+1.0` is `1`."""
+    text = " ".join(_fold(value).split()).strip('"')
+    if _PLAIN_NUMBER.fullmatch(text):
+        return number_text(float(text.replace(",", ".")))
+    return text.removesuffix(".")
+
+
+def number_text(number: float) -> str:
+    return repr(number + 0.0).removesuffix(".0")  # Adding zero turns -0.0 into 0.0.
+
+
+class _Document(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Moments(_Document):
+    """Rounded statistics of a site's numbers, without the smallest and largest of them."""
+
+    mean: Annotated[float, Field(ge=-1e100, le=1e100)]
+    deviation: Annotated[float, Field(ge=0, le=1e100)]
+    whole: bool
+
+
+class ColumnSummary(_Document):
+    name: Text
+    kind: Literal["number", "text", "withheld", "empty"]
+    present: Count | None = None
+    """Rows that have a number here."""
+    moments: Moments | None = None
+    values: Values | None = None
+    """Common categories or classes, in alphabetical order and without counts."""
+
+
+class ImageSummary(_Document):
+    shape: Shape
+    resizable: bool
+    moments: Moments
+
+
+class Summary(_Document):
+    """All that a site sends about its data. Without a target, it sends nothing else either."""
+
+    version: Literal[1] = 1
+    rows: Count = 0
+    target: ColumnSummary | None = None
+    columns: Annotated[tuple[ColumnSummary, ...], Field(max_length=MAX_COLUMNS)] = ()
+    sparse: bool = False
+    """Whether a column that the file does not mention holds zeros, as in LIBSVM."""
+    images: ImageSummary | None = None
+
+
+class Scaling(_Document):
+    """A number x enters or leaves the model as (x - mean) / scale."""
+
+    mean: float
+    scale: Annotated[float, Field(gt=0)]
+
+
+class Feature(_Document):
+    """One input column: a scaled number, or a category with one input for each value."""
+
+    name: Text
+    scaling: Scaling | None = None
+    flag_missing: bool = False
+    """Whether a second input says that the number was missing."""
+    categories: Values = ()
+
+    @property
+    def width(self) -> int:
+        return 1 + self.flag_missing if self.scaling else len(self.categories)
+
+
+class ImageInput(_Document):
+    shape: Shape
+    scaling: Scaling
+
+
+class ModelCard(_Document):
+    """The agreed schema. With the weights, it is all that prediction needs."""
+
+    version: Literal[1] = 1
+    model: ModelName
+    target: Text
+    classes: Values = ()
+    target_scaling: Scaling | None = None
+    features: tuple[Feature, ...] = ()
+    images: ImageInput | None = None
+    rows: Annotated[int, Field(ge=1)]
+    """Training rows at the sites that agreed on it."""
+    row_norm: Annotated[float, Field(gt=0)]
+    """The largest of those sites' mean squared length of an encoded row, which limits the step."""
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if bool(self.features) == bool(self.images) or (self.model == "cnn" and self.features):
+            raise ValueError("its inputs do not suit its model")
+        if bool(self.classes) == bool(self.target_scaling):
+            raise ValueError("it needs either classes or a target scaling")
+        return self
+
+    @property
+    def task(self) -> Task:
+        return "classification" if self.classes else "regression"
+
+    @property
+    def inputs(self) -> int:
+        if self.images:
+            channels, height, width = self.images.shape
+            return channels * height * width
+        return sum(feature.width for feature in self.features)
+
+    @property
+    def outputs(self) -> int:
+        """Two classes share one logit."""
+        return len(self.classes) if len(self.classes) > 2 else 1
+
+
+class Recipe(_Document):
+    """How every site steps."""
+
+    learning_rate: float
+    momentum: float
+    l2: float
+    batch_size: int | Literal["full"]
+    seed: int
+    fixed_rate: bool
+    """Whether the rate was set by hand. If so it stays constant and no site lowers it."""
+    fixed_l2: bool
+    """Whether the penalty was set by hand. If not, it is inverse to the number of rows."""
