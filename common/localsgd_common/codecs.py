@@ -3,57 +3,71 @@
 Every codec is a contraction: what it loses is shorter than what it was given, so the error that
 the caller feeds back into the next round stays bounded. Decoding never rounds, so every machine
 gets the same bits from the same bytes. Values beyond the range of float32 decode as non-finite.
+
+Pieces are small enough that the cost of a call matters, so NumPy, whose calls are cheaper, does
+the slicing and the bit work. Torch does bfloat16 and the passes over blocks, at which it is faster.
 """
 
 import math
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from localsgd_common.errors import ProtocolError
+from localsgd_common.layout import padded
 from localsgd_common.settings import CompressionName
 
-_ALIGNMENT = 8
+Array = NDArray[Any]
+
+
+def _bfloat16(field: Array) -> Tensor:
+    return torch.from_numpy(field.view(np.int16)).view(torch.bfloat16)
 
 
 class Codec(ABC):
-    """Turns 1-D float32 or float64 CPU values into a fixed number of bytes, and back."""
+    """Turns contiguous 1-D float32 or float64 CPU values into a fixed number of bytes, and back."""
 
     def size(self, count: int) -> int:
         """Return the encoded bytes of `count` values, a multiple of 8."""
-        return math.ceil(sum(self._fields(count)) / _ALIGNMENT) * _ALIGNMENT
+        return padded(sum(self._fields(count)))
 
     def encode(self, values: Tensor, out: Tensor) -> None:
         """Write `values` into `out`, a uint8 tensor of `size(len(values))`."""
-        if len(values):
-            *fields, padding = self._split(out, len(values))
-            padding.zero_()
+        if count := values.numel():
+            *fields, padding = self._split(out, count)
+            padding.fill(0)
             self._encode(values, fields)
 
     def decode(self, data: Tensor, out: Tensor) -> None:
         """Overwrite `out` with the values that `data` stands for."""
-        if len(data) != self.size(len(out)):
+        count = out.numel()
+        if data.numel() != self.size(count):
             raise ProtocolError(
-                f"{len(out)} compressed values take {self.size(len(out))} bytes, not {len(data)}"
+                f"{count} compressed values take {self.size(count)} bytes, not {data.numel()}"
             )
-        if len(out):
-            self._decode(self._split(data, len(out))[:-1], out)
+        if count:
+            self._decode(self._split(data, count)[:-1], out)
 
-    def _split(self, data: Tensor, count: int) -> list[Tensor]:
-        sizes = self._fields(count)
-        return list(data.split_with_sizes([*sizes, self.size(count) - sum(sizes)]))
+    def _split(self, data: Tensor, count: int) -> list[Array]:
+        fields, rest = [], data.numpy()
+        for size in self._fields(count):
+            fields.append(rest[:size])
+            rest = rest[size:]
+        return [*fields, rest]
 
     @abstractmethod
     def _fields(self, count: int) -> list[int]:
         """Return the bytes of each field, widest type first so that all are aligned."""
 
     @abstractmethod
-    def _encode(self, values: Tensor, fields: list[Tensor]) -> None: ...
+    def _encode(self, values: Tensor, fields: list[Array]) -> None: ...
 
     @abstractmethod
-    def _decode(self, fields: list[Tensor], out: Tensor) -> None: ...
+    def _decode(self, fields: list[Array], out: Tensor) -> None: ...
 
 
 class BFloat16(Codec):
@@ -62,11 +76,11 @@ class BFloat16(Codec):
     def _fields(self, count: int) -> list[int]:
         return [2 * count]
 
-    def _encode(self, values: Tensor, fields: list[Tensor]) -> None:
-        fields[0].view(torch.bfloat16).copy_(values)
+    def _encode(self, values: Tensor, fields: list[Array]) -> None:
+        _bfloat16(fields[0]).copy_(values)
 
-    def _decode(self, fields: list[Tensor], out: Tensor) -> None:
-        out.copy_(fields[0].view(torch.bfloat16))
+    def _decode(self, fields: list[Array], out: Tensor) -> None:
+        out.copy_(_bfloat16(fields[0]))
 
 
 class BlockQuantizer(Codec):
@@ -76,6 +90,8 @@ class BlockQuantizer(Codec):
     """
 
     BLOCK = 128
+    # Below this numbers are subnormal, and some machines flush them to zero.
+    SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
     def __init__(self, bits: int) -> None:
         self._bits = bits
@@ -84,35 +100,38 @@ class BlockQuantizer(Codec):
     def _fields(self, count: int) -> list[int]:
         return [2 * math.ceil(count / self.BLOCK), math.ceil(count * self._bits / 8)]
 
-    def _encode(self, values: Tensor, fields: list[Tensor]) -> None:
-        scales, packed = fields[0].view(torch.bfloat16), fields[1].view(torch.int8)
-        if missing := -len(values) % self.BLOCK:
+    def _encode(self, values: Tensor, fields: list[Array]) -> None:
+        scales, packed = _bfloat16(fields[0]), fields[1].view(np.int8)
+        if missing := -values.numel() % self.BLOCK:
             values = torch.nn.functional.pad(values, (0, missing))
-        blocks = values.reshape(-1, self.BLOCK)
+        blocks = values.view(-1, self.BLOCK)
         work = blocks.abs()
-        # Rounding to bfloat16 shrinks a scale by under 1/256, so no code passes 127.5. The floor
-        # keeps out subnormal numbers, which some machines flush to zero. NaN passes through.
-        peaks = work.amax(dim=1)
-        scales.copy_(peaks.div_(self._largest_code).clamp_min_(torch.finfo(torch.float32).tiny))
-        torch.div(blocks, scales.to(work.dtype)[:, None], out=work)
-        codes = work.round_().view(-1)
+        # Rounding to bfloat16 shrinks a scale by under 1/256, so no code reaches 127.5.
+        exact_scales = work.amax(dim=1).numpy() / self._largest_code
+        scales.copy_(torch.from_numpy(np.maximum(exact_scales, self.SMALLEST_SCALE)))
+        torch.div(blocks, scales.unsqueeze(1), out=work)
+        with np.errstate(invalid="ignore"):  # Such a block's scale is not finite, which tells.
+            codes = work.round_().numpy().ravel().astype(np.int8)
+        half = len(packed)
         if self._bits == 4:
             # The first half of the codes fills the low nibbles, offset by 8; the rest the high.
-            low, high = codes[: len(packed)], codes[len(packed) : 2 * len(packed)]
-            codes = low.add_(8).add_(high, alpha=16)
-        np.copyto(packed.numpy(), codes[: len(packed)].nan_to_num_().numpy(), casting="unsafe")
-
-    def _decode(self, fields: list[Tensor], out: Tensor) -> None:
-        scales = fields[0].view(torch.bfloat16).to(out.dtype)
-        packed = fields[1].view(torch.int8)
-        if self._bits == 4:
-            out[: len(packed)] = (packed & 15).sub_(8)
-            out[len(packed) :] = packed[: len(out) - len(packed)] >> 4
+            np.add(codes[:half] + 8, codes[half : 2 * half] * 16, out=packed)
         else:
-            out.copy_(packed)
-        whole = len(out) // self.BLOCK
-        out[: whole * self.BLOCK].view(whole, self.BLOCK).mul_(scales[:whole, None])
-        out[whole * self.BLOCK :].mul_(scales[-1])
+            packed[:] = codes[:half]
+
+    def _decode(self, fields: list[Array], out: Tensor) -> None:
+        scales, packed = _bfloat16(fields[0]).to(out.dtype).numpy(), fields[1].view(np.int8)
+        values = out.numpy()
+        if self._bits == 4:
+            values[: len(packed)] = (packed & 15) - 8
+            values[len(packed) :] = packed[: len(values) - len(packed)] >> 4
+        else:
+            values[:] = packed
+        whole, rest = divmod(len(values), self.BLOCK)
+        blocks = values[: whole * self.BLOCK].reshape(whole, self.BLOCK)
+        torch.from_numpy(blocks).mul_(torch.from_numpy(scales[:whole, None]))
+        if rest:
+            torch.from_numpy(values[-rest:]).mul_(torch.from_numpy(scales[-1:]))
 
 
 class TopK(Codec):
@@ -122,39 +141,41 @@ class TopK(Codec):
     """
 
     SPAN = 1 << 16
+    # Held back, a value overshoots when it is sent, and a small model can oscillate for ever. This
+    # many still fit in one packet, so sending fewer would gain nothing.
+    AT_LEAST = 256
 
     def __init__(self, share: float) -> None:
         self._share = share
 
-    def _kept(self, count: int) -> int:
-        return math.ceil(count * self._share)
-
     def _fields(self, count: int) -> list[int]:
-        return [4 * math.ceil(count / self.SPAN), 2 * self._kept(count), 2 * self._kept(count)]
+        kept = max(math.ceil(count * self._share), min(count, self.AT_LEAST))
+        return [4 * math.ceil(count / self.SPAN), 2 * kept, 2 * kept]
 
-    def _encode(self, values: Tensor, fields: list[Tensor]) -> None:
-        counts, offsets = fields[0].numpy().view(np.uint32), fields[1].numpy().view(np.uint16)
+    def _encode(self, values: Tensor, fields: list[Array]) -> None:
+        counts, offsets = fields[0].view(np.uint32), fields[1].view(np.uint16)
         kept = len(offsets)
         # As integers, magnitudes keep their order and NaN is the largest, so it is always sent.
-        magnitudes = values.float().abs().numpy().view(np.int32)
+        magnitudes = np.abs(values.float().numpy()).view(np.int32)
         threshold = np.partition(magnitudes, -kept)[-kept]
-        chosen = magnitudes > threshold
-        ties = np.flatnonzero(magnitudes == threshold)
-        chosen[ties[: kept - np.count_nonzero(chosen)]] = True
-        positions = np.flatnonzero(chosen)
-        counts[:] = np.bincount(positions // self.SPAN, minlength=len(counts))
-        offsets[:] = positions % self.SPAN
-        fields[2].view(torch.bfloat16).copy_(values[torch.from_numpy(positions)])
+        positions = np.flatnonzero(magnitudes >= threshold)
+        if len(positions) > kept:
+            ties = np.flatnonzero(magnitudes[positions] == threshold)
+            positions = np.delete(positions, ties[kept - len(positions) :])
+        counts[:] = np.diff(positions.searchsorted(np.arange(len(counts) + 1) * self.SPAN))
+        offsets[:] = positions & (self.SPAN - 1)
+        _bfloat16(fields[2]).copy_(torch.from_numpy(values.numpy()[positions]))
 
-    def _decode(self, fields: list[Tensor], out: Tensor) -> None:
-        counts, offsets = fields[0].numpy().view(np.uint32), fields[1].numpy().view(np.uint16)
-        if counts.sum(dtype=np.uint64) != len(offsets):
+    def _decode(self, fields: list[Array], out: Tensor) -> None:
+        counts, offsets = fields[0].view(np.uint32), fields[1].view(np.uint16)
+        values = out.numpy()
+        if sum(counts.tolist()) != len(offsets):
             raise ProtocolError(f"a top-k piece must list {len(offsets)} positions")
-        positions = np.repeat(np.arange(len(counts)) * self.SPAN, counts) + offsets
-        if positions[-1] >= len(out) or (positions[1:] <= positions[:-1]).any():
+        positions = np.arange(0, len(values), self.SPAN).repeat(counts) + offsets
+        if positions[-1] >= len(values) or (positions[1:] <= positions[:-1]).any():
             raise ProtocolError("the positions of a top-k piece are out of range or out of order")
-        out.zero_()
-        out.numpy()[positions] = fields[2].view(torch.bfloat16).float().numpy()
+        values.fill(0)
+        values[positions] = _bfloat16(fields[2]).to(out.dtype).numpy()
 
 
 def make_codec(name: CompressionName, top_k: float) -> Codec | None:

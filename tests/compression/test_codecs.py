@@ -74,10 +74,10 @@ def test_each_value_is_within_half_a_step_of_its_own_block(name, largest):
     assert (errors.amax(1) <= 0.503 * blocks.abs().amax(1) / largest).all()
 
 
-@pytest.mark.parametrize("share", [1e-9, 0.05, 0.5])
-def test_top_k_keeps_the_largest_and_breaks_ties_by_position(share):
+@pytest.mark.parametrize(("share", "kept"), [(1e-9, 256), (0.05, 10_001), (0.5, 100_001)])
+def test_top_k_keeps_the_largest_and_breaks_ties_by_position(share, kept):
     values = (noise(200_001) * 20).round()
-    order = np.argsort(-values.abs().numpy(), kind="stable")[: math.ceil(len(values) * share)]
+    order = np.argsort(-values.abs().numpy(), kind="stable")[:kept]
     expected = torch.zeros_like(values)
     expected[order] = values[order]
     assert torch.equal(round_trip("top-k", values, share), expected)
@@ -85,7 +85,7 @@ def test_top_k_keeps_the_largest_and_breaks_ties_by_position(share):
 
 @every_codec
 @settings(deadline=None, max_examples=60)
-@given(arrays(np.float64, st.integers(1, 300), elements=st.floats(-1e37, 1e37)))
+@given(arrays(np.float64, st.integers(1, 600), elements=st.floats(-1e37, 1e37)))
 def test_every_codec_is_a_contraction(name, array):
     values = torch.tensor(array)
     errors = round_trip(name, values) - values
@@ -126,7 +126,7 @@ def test_zeros_stay_zero(name):
         ("bf16", struct.pack("<2H", 0x3FC0, 0xC000), [1.5, -2]),
         ("int8", struct.pack("<H3b", 0x3F00, 127, -3, 0), [63.5, -1.5, 0]),
         ("int4", struct.pack("<H2B", 0x3F00, 0xEF, 0x05), [3.5, -1.5, -1]),
-        ("top-k", struct.pack("<I2H", 1, 2, 0xC000), [0, 0, -2]),
+        ("top-k", struct.pack("<I6H", 3, 0, 1, 2, 0, 0, 0xC000), [0, 0, -2]),
     ],
 )
 def test_the_bytes_on_the_wire(name, packed, expected):
@@ -141,8 +141,8 @@ def test_a_piece_of_the_wrong_length_is_refused(name):
 
 
 @pytest.mark.parametrize(
-    ("listed", "positions"), [(2, (3, 40)), (2, (5, 5)), (2, (6, 5)), (1, (1, 2)), (2**31, (1, 2))]
+    ("listed", "positions"), [(2, (0, 2)), (2, (1, 1)), (2, (1, 0)), (1, (0, 1)), (2**31, (0, 1))]
 )
 def test_bad_top_k_positions_are_refused(listed, positions):
     with pytest.raises(ProtocolError, match="top-k"):
-        decode("top-k", as_bytes(struct.pack("<I4H", listed, *positions, 0x3F80, 0x3F80)), 40)
+        decode("top-k", as_bytes(struct.pack("<I4H", listed, *positions, 0x3F80, 0x3F80)), 2)
