@@ -1,0 +1,40 @@
+"""Gives each site of the compose deployment its own digits and its own invite.
+
+Usage: prepare_sites.py RUN HOST:PORT SITES, where SITES holds one folder for each site.
+"""
+
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+
+from localsgd.digits import sites
+from localsgd_common.invite import Invite
+from localsgd_server.access import create_invite
+from localsgd_server.access_folder import AccessFolder
+
+HEADER = ",".join([*(f"pixel_{number}" for number in range(64)), "digit"])
+
+
+def prepare(run: Path, address: str, folders: Path) -> None:
+    """Leave alone a site that this run knows, so that a restart does not undo a revocation."""
+    for name, digits in sites().items():
+        folder = folders / name
+        invite = folder / "site.invite"
+        with closing(AccessFolder(run)) as access:
+            if invite.exists() and access.holder(Invite.load(invite).secret):
+                continue
+        for file, columns in (
+            ("train.csv", [digits.train_pixels, digits.train_labels]),
+            ("test.csv", [digits.test_pixels, digits.test_labels]),
+        ):
+            np.savetxt(
+                folder / file, np.column_stack(columns), "%d", ",", header=HEADER, comments=""
+            )
+        create_invite(run, name, address, out=invite)
+        print(f"{name} has its invite and {len(digits.train_labels)} images")
+
+
+if __name__ == "__main__":
+    prepare(Path(sys.argv[1]), sys.argv[2], Path(sys.argv[3]))

@@ -1,0 +1,75 @@
+# `docker compose up --build` trains on handwritten digits at four sites, none of which has them all.
+# Watch at http://127.0.0.1:8000. `docker compose down --volumes` deletes the run.
+name: localsgd
+
+x-container: &container
+  image: localsgd:local
+  pull_policy: never
+  init: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-site: &site
+  <<: *container
+  command: [client, site.invite, --data, train.csv, --test, test.csv, --state-dir, state]
+  restart: on-failure:5
+  environment:
+    OMP_NUM_THREADS: 1 # The sites share one machine.
+  depends_on:
+    coordinator:
+      condition: service_healthy
+
+services:
+  # Stands in for the operator: it gives each site's volume an invite and that site's rows.
+  prepare:
+    <<: *container
+    build: .
+    entrypoint: [python, /src/deploy/prepare_sites.py, run, "coordinator:50051", /sites]
+    network_mode: none
+    volumes:
+      - run:/work
+      - alice:/sites/alice
+      - bob:/sites/bob
+      - carol:/sites/carol
+      - dave:/sites/dave
+
+  coordinator:
+    <<: *container
+    command: [server, --dir, run, --stay]
+    restart: unless-stopped
+    environment:
+      LOCALSGD_CLIENTS: 4
+      LOCALSGD_TARGET: digit
+      LOCALSGD_MODEL: ${LOCALSGD_MODEL:-mlp}
+      LOCALSGD_ROUNDS: ${LOCALSGD_ROUNDS:-100}
+      LOCALSGD_HTTP: 0.0.0.0:8000
+      LOCALSGD_PUBLIC_STATUS: "true" # The port is published on the host's loopback only.
+    ports: ["127.0.0.1:${STATUS_PORT:-8000}:8000"]
+    volumes: [run:/work]
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/healthz')"]
+      interval: 3s
+      start_period: 2m
+    depends_on:
+      prepare:
+        condition: service_completed_successfully
+
+  alice:
+    <<: *site
+    volumes: [alice:/work]
+  bob:
+    <<: *site
+    volumes: [bob:/work]
+  carol:
+    <<: *site
+    volumes: [carol:/work]
+  dave:
+    <<: *site
+    volumes: [dave:/work]
+
+volumes:
+  run:
+  alice:
+  bob:
+  carol:
+  dave:
