@@ -80,6 +80,7 @@ class Link:
         self._answer_was_sent = False
         self._thread = threading.Thread(target=self._keep_connected, name="localsgd", daemon=True)
         self._thread.start()
+        wire.keep_freed_chunks()
 
     @property
     def transfer(self) -> tuple[str, int, int] | None:

@@ -28,10 +28,24 @@ CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_SECONDS * 500),
     ("grpc.http2.max_ping_strikes", 0),
+    # Left to probe, gRPC widens its window until it buffers whole models. This much fills a link
+    # of 300 Mbit/s and 100 ms, and is as much as Linux lets TCP have in flight by default.
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.max_frame_size", 4 << 20),
 ]
 
 _DATA_TAG = 0x0A
 Message = TypeVar("Message", pb.ClientMessage, pb.ServerMessage)
+
+
+def keep_freed_chunks() -> None:
+    """Have the allocator reuse the memory of chunks, where it would fault it in anew each time.
+
+    Once glibc has freed a block of this size, it keeps up to twice as much for reuse (mallopt(3),
+    M_MMAP_THRESHOLD). The block is never touched, so it costs nothing on any system.
+    """
+    bytes(16 << 20)
 
 
 def pack(message: Message, parts: Sequence[memoryview], index: int) -> bytes:

@@ -60,7 +60,7 @@ class Coordinator:
         self._parts = parts
         self._after_round = after_round
         self._offer: Offer | None = None
-        self._opened_at = 0.0
+        self._round_began = 0.0
 
     @property
     def settings(self) -> Settings:
@@ -129,7 +129,8 @@ class Coordinator:
         self.desk.framings, self.desk.layout_is_fixed = framings_for(layout, self.settings), True
         self.learner = Learner(self.settings, self.desk.framings, state["published"], self._parts)
         self.learner.restore(state)
-        self._offer = Offer(self.learner.model, state["version"], durable=True)
+        self._offer = Offer(self.learner.model, state["version"])
+        self._offer.release()
         self.journal.note("resumed", None, f"resumed after round {self.committed}")
 
         ending = self.folder.ending
@@ -163,6 +164,8 @@ class Coordinator:
             now = time.monotonic()
             if self.journal.problem:
                 self.rounds.restart_clocks(now)
+            if self._round_began and (self.journal.problem or self.paused or self.rounds.stalled):
+                self._round_began += TICK_SECONDS  # This is no part of what a round costs.
             for name, fault in self.rounds.expire(now):
                 what = "lost its connection" if fault == "lost" else "missed the deadline"
                 self.journal.note(fault, name, f"{what}; round {self.rounds.round} will not wait")
@@ -177,10 +180,13 @@ class Coordinator:
                 self.desk.request = None
                 self.desk.finish(pb.End.FINISHED, f"{self.stop_reason} before round 1")
             return True
+        rejected = set(self.rounds.rejected)
         match None if self.paused else self.rounds.decide(time.monotonic()):
             case Begin():
                 await self._begin()
             case Ask(names):
+                if self.learner and rejected.intersection(names):
+                    self.learner.retreat()
                 self.desk.dispatch(names)
             case Fail(reason):
                 raise RunFailedError(reason)
@@ -234,7 +240,10 @@ class Coordinator:
             "the layout", lambda: model_files.store_layout(self.folder.history, layout)
         )
         self.desk.initial = None
-        self.learner = Learner(self.settings, framings, published, self._parts)
+        # The first optimizer that a process makes takes seconds of imports.
+        self.learner = await asyncio.to_thread(
+            Learner, self.settings, framings, published, self._parts
+        )
         peers = [self.desk.peer(name) for name in self.rounds.roster()]
         self.learner.begin({p.name: p.examples for p in peers}, [p.plain_rate for p in peers])
         await self._publish(Offer(self.learner.model, new_version()), None)
@@ -247,7 +256,9 @@ class Coordinator:
         previous.withdrawn = True
         updates, roster = self.desk.updates(close.counted), self.rounds.roster()
         with_controls = learner.plan.exchange_controls
-        seconds = time.monotonic() - self._opened_at
+        # From close to close, so that a round's time includes a fold and a write.
+        began, self._round_began = self._round_began, time.monotonic()
+        seconds = max(0.0, self._round_began - began)
 
         def learn() -> RoundRecord:
             return learner.learn(updates, close, roster, seconds)
@@ -302,8 +313,8 @@ class Coordinator:
             start.plan.evaluate |= final
             offer.send(peer, start)
 
-        self._opened_at = time.monotonic()
-        self.rounds.open(learner.plan.round, self._opened_at, final=final)
+        self._round_began = self._round_began or time.monotonic()
+        self.rounds.open(learner.plan.round, time.monotonic(), final=final)
         self.desk.open(Request(ticket, None if final else framing, send))
         if self.stop_reason and offer.durable and self.folder.ending is None:
             self.folder.ending = self._ending(delivered=False)

@@ -2,14 +2,14 @@
 
 import secrets
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from localsgd_common import wire
-from localsgd_common.layout import bytes_of
+from localsgd_common.framing import Chunk
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.global_model import GlobalModel
 from localsgd_server.peers import Peer
 
+_CHUNKS_KEPT = 16
 _GO = pb.ServerMessage(go=True).SerializeToString()
 
 
@@ -18,70 +18,78 @@ def new_version() -> int:
     return secrets.randbits(62) + 1
 
 
-@dataclass
 class Offer:
-    model: GlobalModel
-    version: int
-    previous: int = 0
-    """The version to which the model's patch applies, if there is one."""
-    patch_has_controls: bool = False
-    durable: bool = False
-    withdrawn: bool = False
-    """The next fold is changing the model's bytes, so no more of them may be read."""
-    waiting: list[Peer] = field(default_factory=list)
-    """Those who were sent the model before it was durable, and still need their go."""
+    """`previous` is the version to which the model's patch applies, if it has one."""
 
-    @property
-    def _patch_is_snapshot(self) -> bool:
-        framings = self.model.framings
-        return framings.codec is None and self.patch_has_controls == framings.controls
+    def __init__(
+        self, model: GlobalModel, version: int, previous: int = 0, patch_has_controls: bool = False
+    ) -> None:
+        self.model = model
+        self.version = version
+        self.durable = False
+        self.withdrawn = False
+        """The next fold is changing the model's bytes, so no more of them may be read."""
+        framings = model.framings
+        patch_is_snapshot = framings.codec is None and patch_has_controls == framings.controls
+        self._previous = 0 if patch_is_snapshot else previous
+        self._patch_has_controls = patch_has_controls
+        self._waiting: list[Peer] = []
+        self._packed: dict[tuple[bool, int], bytes] = {}
 
     def send(self, peer: Peer, start: pb.Start) -> None:
         """Queue `start` with as little of the model as this client lacks."""
         start.version = self.version
-        framing, source = self.model.framings.snapshot, self.model.published
         # A patch without a codec is written over the model, so a cut one leaves no whole version.
-        patching = peer.holds == self.previous or peer.partial[:2] == (self.version, True)
+        has_base = peer.holds == self._previous or peer.partial[:2] == (self.version, True)
         if peer.holds == self.version:
             start.transfer = pb.Start.NOTHING
-        elif self.previous and patching and not self._patch_is_snapshot:
-            start.transfer, start.patch_has_controls = pb.Start.PATCH, self.patch_has_controls
-            framing, source = self.model.framings.change(self.patch_has_controls), self.model.patch
+        elif self._previous and has_base:
+            start.transfer, start.patch_has_controls = pb.Start.PATCH, self._patch_has_controls
         else:
             start.transfer = pb.Start.SNAPSHOT
         if peer.partial[:2] == (self.version, start.transfer == pb.Start.PATCH):
-            start.first_chunk = min(peer.partial[2], len(framing.chunks))
-        chunks = [] if start.transfer == pb.Start.NOTHING else framing.chunks[start.first_chunk :]
-        data, go = bytes_of(source), self.durable
+            start.first_chunk = peer.partial[2]
         peer.partial = (0, False, 0)
-
-        def frames() -> Iterator[bytes]:
-            message = pb.ServerMessage(start=start, go=go and not chunks)
-            if go:
-                peer.holds = self.version
-            if not chunks:
-                yield message.SerializeToString()
-            for index, chunk in enumerate(chunks, start.first_chunk):
-                if self.withdrawn:
-                    peer.holds = 0
-                    return
-                message.go = go and chunk is chunks[-1]
-                peer.downloaded(chunk.stop - chunk.start, chunk.stop / framing.nbytes)
-                yield wire.pack(message, [data[chunk.start : chunk.stop]], index)
-                message = pb.ServerMessage()
-
-        peer.send(frames())
-        if not go:
-            self.waiting.append(peer)
+        peer.send(self._frames(peer, start, self.durable))
+        if not self.durable:
+            self._waiting.append(peer)
 
     def release(self) -> None:
         """The model is on disk, so its clients may train."""
         self.durable = True
-        for peer in self.waiting:
+        for peer in self._waiting:
             peer.send(self._go(peer))
-        self.waiting.clear()
+        self._waiting.clear()
 
     def _go(self, peer: Peer) -> Iterator[bytes]:
         if not self.withdrawn:
             peer.holds = self.version
             yield _GO
+
+    def _frames(self, peer: Peer, start: pb.Start, go: bool) -> Iterator[bytes]:
+        patch = start.transfer == pb.Start.PATCH
+        framings = self.model.framings
+        framing = framings.change(self._patch_has_controls) if patch else framings.snapshot
+        chunks = [] if start.transfer == pb.Start.NOTHING else framing.chunks[start.first_chunk :]
+        # Serialised messages that are joined end to end parse as one, with the fields of all.
+        extra = pb.ServerMessage(start=start).SerializeToString()
+        for index, chunk in enumerate(chunks or [None], start.first_chunk):
+            if self.withdrawn:
+                return
+            frame = self._pack(patch, index, chunk) if chunk else b""
+            if chunk:
+                peer.downloaded(chunk.stop - chunk.start, chunk.stop / framing.nbytes)
+            if go and (chunk is None or chunk is chunks[-1]):
+                peer.holds, extra = self.version, extra + _GO
+            yield frame + extra if extra else frame
+            extra = b""
+
+    def _pack(self, patch: bool, index: int, chunk: Chunk) -> bytes:
+        """Clients on like links move in step, so the last few chunks serve them all."""
+        if (patch, index) not in self._packed:
+            if len(self._packed) >= _CHUNKS_KEPT:
+                del self._packed[next(iter(self._packed))]
+            source = self.model.patch if patch else self.model.published
+            data = source.numpy().data[chunk.start : chunk.stop]
+            self._packed[patch, index] = wire.pack(pb.ServerMessage(), [data], index)
+        return self._packed[patch, index]
