@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.filesize import decimal
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -61,6 +61,15 @@ def run_report(status: Status, *, with_bar: bool) -> RenderableType:
     return Group(facts, Text(), _clients(status.clients)) if status.clients else facts
 
 
+def print_report(status: Status) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 10_000  # One fact to a line, for grep.
+    with console.capture() as report:
+        console.print(run_report(status, with_bar=False))
+    print(*(line.rstrip() for line in report.get().splitlines()), sep="\n")
+
+
 def _state(status: Status) -> Text:
     return Text(wording.state_text(status), STYLES[status.state])
 
@@ -70,7 +79,7 @@ def _facts(status: Status) -> dict[str, str | None]:
     progress = [f"{status.round} of {status.rounds}", pace, wording.time_left(status)]
     facts = {
         "round": ", ".join(part for part in progress if part),
-        "algorithm": f"{status.algorithm}, {status.local_steps} local steps",
+        "algorithm": f"{status.algorithm}, {status.local_steps or 'auto'} local steps",
         "metrics": wording.metrics_text(status.metrics),
     }
     if status.evaluation:

@@ -40,7 +40,8 @@ def state_text(status: Status) -> str:
     """The state with its reason, which may already begin with the state."""
     if status.reason.startswith(status.state):
         return printable(status.reason)
-    return printable(f"{status.state}: {status.reason}") if status.reason else status.state
+    joint = ", " if ": " in status.reason else ": "
+    return printable(status.state + joint + status.reason) if status.reason else status.state
 
 
 def status_line(status: Status) -> str:

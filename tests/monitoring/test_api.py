@@ -6,8 +6,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import httpx
@@ -20,6 +18,7 @@ from localsgd_server.web import feed, queries
 from localsgd_server.web.schema import Curves
 from localsgd_server.web.serve import serve_http
 from monitoring.fake_run import AUTHORIZED, TOKEN, FakeRun, loss_of, serving
+from monitoring.fuzzing import assert_schemathesis_passes
 
 AWKWARD = 'a"b\\c\n<i>é'
 
@@ -260,12 +259,4 @@ def test_schemathesis_finds_no_error(run, url, tmp_path_factory):
     run.train(30)
     run.note("lost", "bob", "gone")
     run.model = b"weights"
-    checks = "not_a_server_error,status_code_conformance,response_schema_conformance"
-    command = [
-        Path(sys.executable).with_name("schemathesis"), "run", f"{url}/openapi.json",
-        "--checks", checks, "--phases", "coverage,fuzzing", "--max-examples", "20", "--seed", "1",
-        "--header", f"Authorization: Bearer {TOKEN}", "--suppress-health-check", "all",
-        "--exclude-path", "/events",  # It never ends, and takes no input.
-    ]  # fmt: skip
-    done = subprocess.run(command, cwd=tmp_path_factory.mktemp("fuzz"), capture_output=True)
-    assert done.returncode == 0, done.stdout.decode() + done.stderr.decode()
+    assert_schemathesis_passes(url, TOKEN, tmp_path_factory.mktemp("fuzz"), examples=20)

@@ -44,7 +44,9 @@ def test_it_follows_a_run_from_waiting_to_failure(run, open_page):
         run.train(1100)
         assert list(curves(page, "training", 1125)["overall"]) == [1, *range(4, 1125, 4), 1125]
 
-        run.train(1, metrics={"loss": None})
+        run.train(1, metrics={"loss": None}, clients=[])
+        drawn = curves(page, "training", 1126)
+        assert drawn["overall"][1126] is drawn["bob"][1126] is None
         run.set(state="failed", reason="every update was rejected")
         expect(page.locator("h1")).to_have_text("Failed after round 1,126")
         expect(page.locator("#tiles .bad")).to_have_text("not finite")

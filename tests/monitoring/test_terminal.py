@@ -195,7 +195,7 @@ def test_status_imports_nothing_heavy(run, url):
         script = Path(sys.executable).with_name("localsgd")
         command = [sys.executable, "-X", "importtime", script, "status", *source]
         done = subprocess.run(command, capture_output=True, text=True, check=True)
-        assert "waiting for 1 more client" in done.stdout
+        assert "local-sgd, 20 local steps\n" in done.stdout
         imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
         assert "pydantic" in imported
         assert not imported & {"torch", "numpy", "fastapi", "grpc", "uvicorn"}

@@ -50,11 +50,9 @@ def status(
     elif json:
         print(next(statuses).model_dump_json())
     else:
-        from rich.console import Console
+        from localsgd.status_view import print_report
 
-        from localsgd.status_view import run_report
-
-        Console().print(run_report(next(statuses), with_bar=False))
+        print_report(next(statuses))
 
 
 def _poll_folder(directory: Path) -> Iterator["Status"]:

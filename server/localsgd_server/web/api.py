@@ -136,7 +136,7 @@ def steering_routes(run: RunView) -> APIRouter:
 
     @routes.post("/pause", response_model=Status)
     async def pause() -> Response:
-        """Start no new round until resumed."""
+        """Commit no round until resumed. Clients finish their local steps and wait."""
         run.pause()
         return JsonText(run.status().model_dump_json())
 
@@ -148,7 +148,7 @@ def steering_routes(run: RunView) -> APIRouter:
 
     @routes.post("/stop", response_model=Status)
     async def stop() -> Response:
-        """Finish the run early and keep its model."""
+        """Finish the run early, with the last committed model."""
         run.stop()
         return JsonText(run.status().model_dump_json())
 

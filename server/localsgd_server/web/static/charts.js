@@ -49,13 +49,14 @@ export class Charts {
     setText(byId("sampling"), every > 1 ? `One round in ${whole(every)} is drawn. ${hint}` : hint);
   }
 
-  #metricChart(id, points, preferred) {
-    const names = [...new Set(points.flatMap((point) => Object.keys(point.metrics)))];
+  #metricChart(id, history, preferred) {
+    const names = [...new Set(history.flatMap((point) => Object.keys(point.metrics)))];
     const metric = choose(byId(`${id}-metric`), names, preferred);
+    const points = history.filter((point) => Object.hasOwn(point.metrics, metric));
     const lines = [...this.#colours].map(([name, color]) =>
       trace(name, points, (point) => own(own(point.clients, name), metric), { color, width: 1.2 }),
     );
-    if (id === "evaluation" && points.some((point) => own(point.worst, metric))) {
+    if (points.some(({ worst }) => own(worst, metric) && !this.#colours.has(worst[metric].name))) {
       const style = { color: themed("muted"), width: 1.5, dash: "dot" };
       lines.push(trace("worst client", points, (point) => own(point.worst, metric)?.value, style));
       this.#hasWorst = true;
@@ -92,15 +93,17 @@ export class Charts {
   }
 }
 
-/** A point with no such value is skipped. One whose value was not finite leaves a gap. */
+/** A value that is absent or not finite leaves a gap. One between two gaps is drawn as a dot. */
 function trace(name, points, value, line) {
-  const present = points.filter((point) => value(point) !== undefined);
+  const y = points.map((point) => value(point) ?? null);
+  const dotted = (i) => y.length <= 12 || (y[i - 1] ?? y[i + 1] ?? null) === null;
+  const size = y.map((_, i) => (dotted(i) ? 2 * line.width + 1.5 : 0));
   return {
     name: asText(name),
-    x: present.map((point) => point.round),
-    y: present.map(value),
-    mode: present.length <= 12 ? "lines+markers" : "lines",
-    marker: { size: 2 * line.width + 1, color: line.color },
+    x: points.map((point) => point.round),
+    y,
+    mode: y.some((known, i) => known !== null && size[i]) ? "lines+markers" : "lines",
+    marker: { size, color: line.color, opacity: 1, line: { width: 0 } },
     line,
   };
 }
@@ -138,7 +141,7 @@ function layoutFor({ range, rounds }, { logarithmic, fromZero }) {
       type: logarithmic ? "log" : "linear",
       rangemode: fromZero ? "tozero" : "normal",
       fixedrange: true,
-      nticks: 6,
+      nticks: logarithmic && fromZero ? 4 : 6,
       exponentformat: "e",
       minorloglabels: "complete",
       hoverformat: ".4~g",

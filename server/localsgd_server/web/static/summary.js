@@ -51,7 +51,7 @@ function runTiles(status) {
   return [
     tile(["clients"], clients, absent.join(", ") || `${whole(examples)} examples`, count("lost") > 0),
     tile(["time per round"], orDash(status.round_seconds, duration), status.model_bytes ? `${bytes(status.model_bytes)} model` : ""),
-    tile(["local steps H"], whole(status.local_steps), status.algorithm),
+    tile(["local steps H"], orDash(status.local_steps || null, whole), status.algorithm),
     tile(sigma, orDash(status.heterogeneity, number), status.heterogeneity === null ? "" : measured),
   ];
 }
