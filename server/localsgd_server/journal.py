@@ -4,6 +4,7 @@ import asyncio
 import logging
 import sqlite3
 import time
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar
@@ -14,6 +15,7 @@ from localsgd_server.history import History
 logger = logging.getLogger("localsgd.server")
 
 RETRY_SECONDS = 1.0
+MAX_UNWRITTEN_EVENTS = 10_000
 STORAGE_ERRORS = (OSError, sqlite3.OperationalError)
 _FAULTS = ("lost", "late", "refused", "revoked", "rejected", "storage")
 
@@ -24,6 +26,7 @@ class Journal:
     def __init__(self, history: History) -> None:
         self.history = history
         self._problems: dict[object, str] = {}
+        self._unwritten: deque[Event] = deque(maxlen=MAX_UNWRITTEN_EVENTS)
 
     @property
     def problem(self) -> str | None:
@@ -31,15 +34,16 @@ class Journal:
         return next(iter(self._problems.values()), None)
 
     def note(self, kind: EventKind, client: str | None, message: str) -> None:
-        """Log an event and record it. On a full disk the log alone has it."""
+        """Log an event and record it. On a full disk it is recorded with a later one."""
         level = logging.WARNING if kind in _FAULTS else logging.INFO
         if kind != "failed":  # That one is raised, and so reaches the user once.
             text = f"{client}: {message}" if client else message
             logger.log(level, "%s", text, extra={"fields": {"event": kind, "client": client}})
+        self._unwritten.append(Event(time=time.time(), kind=kind, client=client, message=message))
         with suppress(*STORAGE_ERRORS):
-            self.history.add_event(
-                Event(time=time.time(), kind=kind, client=client, message=message)
-            )
+            while self._unwritten:
+                self.history.add_event(self._unwritten[0])
+                self._unwritten.popleft()
 
     async def persist(
         self, what: str, write: Callable[[], Result], *, in_thread: bool = False
@@ -48,7 +52,8 @@ class Journal:
         try:
             while True:
                 try:
-                    return await asyncio.to_thread(write) if in_thread else write()
+                    result = await asyncio.to_thread(write) if in_thread else write()
+                    break
                 except STORAGE_ERRORS as error:
                     problem = f"cannot write {what}: {getattr(error, 'strerror', None) or error}"
                     if not self._problems:
@@ -56,4 +61,7 @@ class Journal:
                     self._problems[write] = problem
                     await asyncio.sleep(RETRY_SECONDS)
         finally:
-            self._problems.pop(write, None)
+            was_held_up = self._problems.pop(write, None)
+        if was_held_up and not self._problems:
+            self.note("storage", None, f"wrote {what}; the run goes on")
+        return result

@@ -5,7 +5,7 @@ Round 0 asks one client for the initial weights, and the final round only hands 
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -28,7 +28,11 @@ class Member:
     grace_ends: float = 0.0
     late: bool = False
     """It missed a deadline or a round, and has not been heard from since."""
-    asked_at: float = 0.0
+    instance: int | None = None
+    """Tells one process from the next under this name."""
+    restarted: bool = False
+    """This process replaced another and has not answered yet, so it may be in a crash loop."""
+    asked_at: float | None = None
     active_at: float = 0.0
     """When it was asked, or its transfer last moved."""
     seconds: float = 0.0
@@ -83,17 +87,30 @@ class Rounds:
 
     # Coming and going
 
-    def join(self, name: str, now: float, *, behind: bool = False) -> None:
+    def join(self, name: str, now: float, *, instance: int = 0, behind: bool = False) -> None:
         """A client connected. It is `behind` if it is still busy with a round that has closed."""
         member = self.members.setdefault(name, Member())
-        # Reconnecting does not reset a deadline, or a client in a crash loop could hold the round.
-        overdue = member.late and self.owes(name)
-        if not member.expected and not overdue:
+        member.restarted = member.instance not in (None, instance)
+        member.instance = instance
+        # Reconnecting resets no deadline, or a stuck client on a bad line could hold the round.
+        if member.presence in ("lost", "left"):
             member.active_at = now
-        member.presence, member.late = "connected", behind or overdue
+        member.presence = "connected"
+        member.late = member.late if self.owes(name) else behind
+        self._await_if_due(name)
+
+    def caught_up(self, name: str, now: float) -> None:
+        """It answered a round that is over. If it was late, rounds may count on it again."""
+        member = self.members[name]
+        if member.late:
+            self._heard(name, now)
+            member.active_at = now
+            self._await_if_due(name)
+
+    def _await_if_due(self, name: str) -> None:
         if self.final and name not in self.reported:
             self.asked.add(name)
-        if self.owes(name) and not member.late:
+        if self.owes(name) and self.members[name].expected:
             self.awaited.add(name)
         else:
             self.awaited.discard(name)
@@ -101,16 +118,20 @@ class Rounds:
     def lose(self, name: str, now: float) -> None:
         member = self.members[name]
         if member.presence == "connected":
-            member.presence, member.grace_ends = "grace", now + self.settings.grace
+            grace = 0 if member.restarted else self.settings.grace
+            member.presence, member.grace_ends = "grace", now + grace
 
     def leave(self, name: str) -> None:
         self.members[name].presence = "left"
         self.awaited.discard(name)
 
-    def expect(self, names: Iterable[str], now: float) -> None:
-        """Wait for the clients that were in the run when the coordinator stopped."""
+    def expect(
+        self, names: Iterable[str], now: float, seconds: Mapping[str, float] | None = None
+    ) -> None:
+        """Wait for the clients of a run that was stopped. `seconds` are their last times."""
         grace_ends = now + max(self.settings.grace, RESUME_GRACE_SECONDS)
-        self.members.update({name: Member("grace", grace_ends) for name in names})
+        for name in names:
+            self.members[name] = Member("grace", grace_ends, seconds=(seconds or {}).get(name, 0.0))
 
     def roster(self) -> list[str]:
         return sorted(name for name, member in self.members.items() if member.expected)
@@ -149,26 +170,29 @@ class Rounds:
         for name in self.awaited:
             self.members[name].asked_at = self.members[name].active_at = now
 
-    def heard(self, name: str, now: float) -> None:
+    def _heard(self, name: str, now: float) -> None:
         """It finished what it was asked, in time or not, and is free for another round."""
         member = self.members[name]
-        if member.asked_at:
+        if member.asked_at is not None:
             member.seconds = now - member.asked_at
-        member.late, member.asked_at = False, 0.0
+        member.late, member.restarted, member.asked_at = False, False, None
 
-    def report(self, name: str, now: float) -> bool:
-        """A whole, valid update arrived. Return whether it counts."""
+    def report(self, name: str, now: float, worked: float = 0.0) -> bool:
+        """A whole, valid update arrived, the fruit of `worked` seconds. Return if it counts."""
         if not self.owes(name):
             return False
-        self.heard(name, now)
+        self._heard(name, now)
         self.reported.add(name)
         self.awaited.discard(name)
-        self._slowest = max(self._slowest, self.members[name].seconds)
+        # An update that was ready before a restart arrives at once, which is no guide to the rest.
+        member = self.members[name]
+        member.seconds = max(member.seconds, worked)
+        self._slowest = max(self._slowest, member.seconds)
         return True
 
     def reject(self, name: str, reason: str, now: float) -> None:
         if self.owes(name):
-            self.heard(name, now)
+            self._heard(name, now)
             self.rejected[name] = reason
             self._rejections[name] += 1
             self.awaited.discard(name)
@@ -176,11 +200,12 @@ class Rounds:
     def expire(self, now: float) -> list[tuple[str, Literal["lost", "late"]]]:
         """Stop waiting for those whose grace or deadline has run out, and return them."""
         expired: list[tuple[str, Literal["lost", "late"]]] = []
+        others = self._slowest if self.reported else self._slowest_substitute()
         for name, member in self.members.items():
             if member.presence == "grace" and now >= member.grace_ends:
                 member.presence = "lost"
                 expired.append((name, "lost"))
-            elif name in self.awaited and now - member.active_at > self._patience(member):
+            elif name in self.awaited and now - member.active_at > self._patience(member, others):
                 member.late = True
                 expired.append((name, "late"))
         self.awaited.difference_update(name for name, _ in expired)
@@ -261,12 +286,17 @@ class Rounds:
         prefix = f"{self.settings.seed}/{self.round}/"
         return sorted(names, key=lambda name: xxhash.xxh3_64_intdigest((prefix + name).encode()))
 
-    def _patience(self, member: Member) -> float:
+    def _slowest_substitute(self) -> float:
+        """Until somebody reports, a deadline helps only if a client that was not asked can."""
+        spare = [m.seconds for n, m in self.members.items() if m.expected and n not in self.asked]
+        if spare and self.round == 0:
+            return 0.0  # Handing over weights takes no training.
+        return max(spare, default=0.0) or float("inf")
+
+    def _patience(self, member: Member, others: float) -> float:
         if self.settings.round_timeout:
             return self.settings.round_timeout
-        if not self.reported:
-            return float("inf")
-        by_others = DEADLINE_TIMES_OTHERS * self._slowest
+        by_others = DEADLINE_TIMES_OTHERS * others
         return max(DEADLINE_FLOOR_SECONDS, by_others, DEADLINE_TIMES_OWN * member.seconds)
 
 

@@ -67,10 +67,10 @@ class RunFolder:
 
     def remember(self, settings: Settings) -> None:
         """Store the settings in force, which may have been changed through the REST API."""
-        self.settings = settings
         self.history.put_document("run_id", json.dumps(self.run_id))
         self.history.put_document("settings", settings.model_dump_json())
         self.history.put_document("given", json.dumps(self._given))
+        self.settings = settings
 
     @property
     def ending(self) -> Ending | None:

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from localsgd_common.status import ClientState, ClientStatus, Metrics, RunState, Status
+from localsgd_common.status import ClientState, ClientStatus, RunState, Status
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.coordinator import Coordinator
 from localsgd_server.model_files import export_model
 from localsgd_server.peers import Peer
+from localsgd_server.stored_status import latest_metrics
 
 
 class LiveRun:
@@ -49,7 +50,7 @@ class LiveRun:
             rounds=settings.rounds,
             local_steps=learner.plan.local_steps if learner else steps,
             algorithm=settings.algorithm,
-            metrics=self._metrics(),
+            metrics=latest_metrics(coordinator.logged, coordinator.scoreboard.metrics),
             evaluation=coordinator.scoreboard.latest,
             best_round=coordinator.scoreboard.best_round,
             decision=coordinator.decision,
@@ -82,13 +83,6 @@ class LiveRun:
         if rounds.phase == "gathering":
             return "waiting", self.earlier_reason() or rounds.reason
         return "waiting" if rounds.stalled else "training", rounds.reason
-
-    def _metrics(self) -> Metrics:
-        """Evaluation keeps its names. A logged metric of the same name becomes `train_<name>`."""
-        evaluated = self.coordinator.scoreboard.metrics
-        logged = self.coordinator.logged
-        renamed = {f"train_{name}" if name in evaluated else name: v for name, v in logged.items()}
-        return renamed | evaluated
 
     def _client(self, peer: Peer) -> ClientStatus:
         learner = self.coordinator.learner

@@ -1,11 +1,14 @@
 """An update on its way in, and the checks that it must pass before it may count."""
 
+import time
+
 import torch
+from torch import Tensor
 
 from localsgd_common import wire
 from localsgd_common.errors import ProtocolError
 from localsgd_common.framing import Framing, Piece
-from localsgd_common.layout import FROZEN, Layout
+from localsgd_common.layout import BUFFER, FROZEN, Layout
 from localsgd_common.limits import MAX_EXAMPLES, MAX_LOCAL_STEPS, MAX_METRIC_NAME, MAX_METRICS
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.spool import Buffer
@@ -48,14 +51,21 @@ class Upload:
     """It outlives a stream, so that a client that reconnects sends only the rest."""
 
     def __init__(
-        self, report: pb.Report, layout: Layout, framing: Framing, buffer: Buffer, now: float
+        self,
+        report: pb.Report,
+        layout: Layout,
+        framing: Framing,
+        buffer: Buffer,
+        model: Tensor | None,
     ) -> None:
+        """`model` is the bytes that the round started from, unless these are the first weights."""
         self.report = report
         self.layout = layout
         self.framing = framing
         self.buffer = buffer
         self.chunks = 0
-        self.started = self.ended = now
+        self.started = self.ended = time.monotonic()
+        self._model = model
 
     @property
     def complete(self) -> bool:
@@ -74,6 +84,7 @@ class Upload:
             if piece.kind != FROZEN and piece.dtype.is_floating_point:
                 self._require_finite(piece)
         self.chunks += 1
+        self.ended = time.monotonic()
 
     def _require_finite(self, piece: Piece) -> None:
         if piece.codec:
@@ -87,11 +98,17 @@ class Upload:
             if piece.dtype.itemsize < 4:
                 values = values.float()
         # A dot product finds NaN forty times sooner than `isfinite` does.
-        if not values.dot(values).item() < _LARGEST_SQUARE:
-            worst = int(values.abs().nan_to_num(torch.inf).argmax())
-            offset = piece.raw.start + worst * piece.dtype.itemsize
-            names = [s.name for s in self.layout.slots if s.offset <= offset < s.offset + s.size]
-            in_model = names and (offset < self.layout.nbytes)
-            where = f"`{names[0]}`" if in_model else "its control variate"
-            fault = "huge" if values[worst].isfinite() else "non-finite"
-            raise BadUpdateError(f"{fault} values in {where}", diverged=True)
+        if values.dot(values).item() < _LARGEST_SQUARE:
+            return
+        if piece.kind == BUFFER:
+            # An attention mask holds −∞ on purpose, so what the model already has may stay.
+            kept = values == (values if self._model is None else piece.view(self._model))
+            values = values.masked_fill(kept, 0)
+            if values.dot(values).item() < _LARGEST_SQUARE:
+                return
+        worst = int(values.abs().nan_to_num(torch.inf).argmax())
+        offset = piece.raw.start + worst * piece.dtype.itemsize
+        names = [s.name for s in self.layout.slots if s.offset <= offset < s.offset + s.size]
+        where = f"`{names[0]}`" if names and offset < self.layout.nbytes else "its control variate"
+        fault = "huge" if values[worst].isfinite() else "non-finite"
+        raise BadUpdateError(f"{fault} values in {where}", diverged=True)
