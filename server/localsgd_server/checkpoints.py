@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 import torch
 import xxhash
+from pydantic_core import to_json
 from torch import Tensor
 
 from localsgd_common.errors import StorageError
@@ -22,6 +23,7 @@ FORMAT_VERSION = 1
 FOLDER_NAME = "checkpoints"
 SLOTS = 3
 _MAX_HEADER_BYTES = 1 << 20
+_flush = getattr(os, "fdatasync", os.fsync)  # macOS has only the latter.
 
 State = dict[str, Any]
 """Tensors and JSON values, by name."""
@@ -34,10 +36,17 @@ class DamagedError(StorageError):
 class Checkpoints:
     def __init__(self, directory: Path) -> None:
         self.folder = directory / FOLDER_NAME
+        self._writers: dict[int, _Writer] = {}
+
+    def close(self) -> None:
+        while self._writers:
+            self._writers.popitem()[1].file.close()
 
     def save(self, round: int, state: Mapping[str, Any]) -> None:
         """Return once the round is on disk."""
-        _write(self.folder / f"{round % SLOTS}.safetensors", round, state)
+        if (slot := round % SLOTS) not in self._writers:
+            self._writers[slot] = _Writer(self.folder / f"{slot}.safetensors")
+        self._writers[slot].write(round, state)
 
     def latest(self) -> tuple[int, State] | None:
         """Return the last round that reads back whole, and its state."""
@@ -52,7 +61,9 @@ class Checkpoints:
         return None
 
     def save_frozen(self, data: Tensor) -> None:
-        _write(self.folder / "frozen.safetensors", 0, {"frozen": data})
+        writer = _Writer(self.folder / "frozen.safetensors")
+        with writer.file:
+            writer.write(0, {"frozen": data})
 
     def frozen(self) -> Tensor:
         data: Tensor = _read(self.folder / "frozen.safetensors")[1]["frozen"]
@@ -69,38 +80,43 @@ def flush_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def _write(path: Path, round: int, state: Mapping[str, Any]) -> None:
-    tensors = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-    description = {
-        "values": {name: value for name, value in state.items() if name not in tensors},
-        "tensors": {name: [dtype_name(t.dtype), t.shape] for name, t in tensors.items()},
-    }
-    parts = {name: bytes_of(tensor) for name, tensor in tensors.items()}
-    text = json.dumps(description).encode()
-    is_new = not path.exists()
-    if is_new:
+class _Writer:
+    """One checkpoint file, kept open between the rounds that it serves."""
+
+    def __init__(self, path: Path) -> None:
         path.parent.mkdir(exist_ok=True)
-    with path.open("wb" if is_new else "r+b") as file:
-        # Spaces fill the file to its old length, since a change of length slows the flush.
-        used = PAGE_BYTES + sum(map(len, parts.values())) + len(text)
-        length = max(os.fstat(file.fileno()).st_size, used + -used % PAGE_BYTES)
-        length = min(length, used + 64 * PAGE_BYTES)
-        parts["description"] = memoryview(text + b" " * (length - used))
-        file.write(_header(round, parts))
-        for part in parts.values():
-            file.write(part)
-        file.flush()
-        if os.fstat(file.fileno()).st_size > length:
-            file.truncate()
-        getattr(os, "fdatasync", os.fsync)(file.fileno())
-    if is_new:
+        path.touch()
         flush_folder(path.parent)
         flush_folder(path.parent.parent)
+        self._length = path.stat().st_size
+        self.file = path.open("r+b", buffering=0)
+
+    def write(self, round: int, state: Mapping[str, Any]) -> None:
+        parts: dict[str, memoryview] = {}
+        description: dict[str, State] = {"values": {}, "tensors": {}}
+        for name, value in state.items():
+            if isinstance(value, Tensor):
+                parts[name] = bytes_of(value)
+                description["tensors"][name] = [dtype_name(value.dtype), value.shape]
+            else:
+                description["values"][name] = value
+        text = to_json(description, inf_nan_mode="constants")
+        # Spaces fill the file to its old length, since a change of length slows the flush.
+        used = PAGE_BYTES + sum(map(len, parts.values())) + len(text)
+        length = min(max(self._length, used + -used % PAGE_BYTES), used + 64 * PAGE_BYTES)
+        parts["description"] = memoryview(text + b" " * (length - used))
+        self.file.seek(0)
+        for part in (memoryview(_header(round, parts)), *parts.values()):
+            while part:
+                part = part[self.file.write(part) :]
+        if length != self._length:
+            self._length = self.file.truncate()
+        _flush(self.file.fileno())
 
 
 def _checksum(round: int, parts: Mapping[str, memoryview]) -> str:
     sizes = {name: len(part) for name, part in parts.items()}
-    checksum = xxhash.xxh3_64(json.dumps([round, sizes]).encode())
+    checksum = xxhash.xxh3_64(to_json([round, sizes]))
     for part in parts.values():
         checksum.update(part)
     return checksum.hexdigest()
@@ -113,7 +129,7 @@ def _header(round: int, parts: Mapping[str, memoryview]) -> bytes:
     for name, part in parts.items():
         offsets = [offset, offset := offset + len(part)]
         header[name] = {"dtype": "U8", "shape": [len(part)], "data_offsets": offsets}
-    text = json.dumps(header).encode().ljust(PAGE_BYTES - 8)
+    text = to_json(header).ljust(PAGE_BYTES - 8)
     return len(text).to_bytes(8, "little") + text
 
 

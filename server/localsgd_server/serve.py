@@ -109,6 +109,7 @@ async def serve(
                 read_model(settings.init)
             coordinator = Coordinator(folder, parts or CustomParts(), after_round)
             stack.callback(coordinator.desk.close)
+            stack.callback(coordinator.checkpoints.close)
             view, note = LiveRun(coordinator), coordinator.journal.note
             access = Access(directory, settings, note)
             stack.callback(access.close)
