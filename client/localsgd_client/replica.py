@@ -44,6 +44,8 @@ class Replica:
             join.partial_patch = self._start.transfer == pb.Start.PATCH
 
     def begin(self, start: pb.Start) -> None:
+        if start.transfer == pb.Start.NOTHING and start.version != self.version:
+            raise ProtocolError("the coordinator sent no model, and this client lacks it")
         self._start, self._chunks = start, start.first_chunk
         self._began, self.seconds = time.monotonic(), 0.0
         self._framing = None

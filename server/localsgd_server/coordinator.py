@@ -18,8 +18,9 @@ from localsgd_common.status import Evaluation, Metrics, RoundRecord
 from localsgd_protos import training_pb2 as pb
 from localsgd_server import model_files
 from localsgd_server.checkpoints import Checkpoints
-from localsgd_server.desk import Desk, Request
+from localsgd_server.desk import Desk
 from localsgd_server.downloads import Offer, new_version
+from localsgd_server.intake import Request
 from localsgd_server.journal import Journal
 from localsgd_server.learner import CustomParts, Learner, framings_for
 from localsgd_server.peers import Peer
@@ -111,11 +112,18 @@ class Coordinator:
         history, latest = self.folder.history, self.checkpoints.latest()
         layout, recorded = model_files.stored_layout(history), history.last_round()
         if latest is None or layout is None:
+            if latest:
+                raise StorageError(
+                    f"{self.folder.directory} has checkpoints, but its history is gone; restore "
+                    "history.db, or use a new folder"
+                )
             if recorded:
                 raise StorageError(f"every checkpoint in {self.checkpoints.folder} is damaged")
             self.journal.note("started", None, f"started a run in {self.folder.directory}")
             return
         self.committed, state = latest
+        if layout.frozen_bytes:
+            self.checkpoints.frozen()  # If it is damaged, say so now and not after the last round.
         if recorded > self.committed:
             problem = f"the checkpoint of round {recorded} is damaged; using round {self.committed}"
             self.journal.note("storage", None, problem)
@@ -139,7 +147,9 @@ class Coordinator:
             return  # Its clients have gone, so it waits for `clients` as a new run does.
         self.stop_reason = ending.reason if ending else None
         if not (ending and ending.delivered):
-            self.rounds.expect(state["roster"], time.monotonic())
+            clients = self.record.clients if self.record else []
+            times = {client.name: client.compute_seconds for client in clients}
+            self.rounds.expect(state["roster"], time.monotonic(), times)
         self._open_round()
 
     async def run(self) -> None:
@@ -162,7 +172,7 @@ class Coordinator:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             now = time.monotonic()
-            if self.journal.problem:
+            if self.journal.problem or (self._offer and not self._offer.durable):
                 self.rounds.restart_clocks(now)
             if self._round_began and (self.journal.problem or self.paused or self.rounds.stalled):
                 self._round_began += TICK_SECONDS  # This is no part of what a round costs.
@@ -173,6 +183,8 @@ class Coordinator:
 
     async def _step(self) -> bool:
         """Carry out one decision. Return False if there is none."""
+        if self.stop_reason and self.learner and self.folder.ending is None:
+            await self._record_ending(delivered=False)
         if self.stop_reason and not self.rounds.final:
             if self.learner:
                 self._open_round()
@@ -193,7 +205,7 @@ class Coordinator:
             case Close() if self.rounds.final:
                 await self._finish()
             case Close() as close if self.rounds.round == 0:
-                await self._adopt(self.desk.updates(close.counted)[0].payload.read)
+                await self._adopt(self.desk.intake.updates(close.counted)[0].payload.read)
             case Close() as close:
                 await self._evaluate_clients()
                 if not self.stop_reason:
@@ -254,7 +266,7 @@ class Coordinator:
         learner, previous = self.learner, self._offer
         assert learner is not None and previous is not None
         previous.withdrawn = True
-        updates, roster = self.desk.updates(close.counted), self.rounds.roster()
+        updates, roster = self.desk.intake.updates(close.counted), self.rounds.roster()
         with_controls = learner.plan.exchange_controls
         # From close to close, so that a round's time includes a fold and a write.
         began, self._round_began = self._round_began, time.monotonic()
@@ -289,9 +301,7 @@ class Coordinator:
         )
         offer.release()
         self.committed, self.record = round, record
-        if heavy:
-            self.rounds.restart_clocks(time.monotonic())
-        else:
+        if not heavy:
             self._open_round()  # A small model and its go fit in one message.
         if record:
             average = self.round_seconds or record.seconds
@@ -315,9 +325,7 @@ class Coordinator:
 
         self._round_began = self._round_began or time.monotonic()
         self.rounds.open(learner.plan.round, time.monotonic(), final=final)
-        self.desk.open(Request(ticket, None if final else framing, send))
-        if self.stop_reason and offer.durable and self.folder.ending is None:
-            self.folder.ending = self._ending(delivered=False)
+        self.desk.open(Request(ticket, None if final else framing, send, learner.model.published))
 
     # Evaluation and the end
 
@@ -338,7 +346,7 @@ class Coordinator:
             self.stop_reason = self.stop_reason or reason
 
     async def _evaluate_clients(self) -> None:
-        reports = dict(sorted(self.desk.reports.items()))
+        reports = dict(sorted(self.desk.intake.reports.items()))
         examples = {name: self.desk.peer(name).examples for name in reports}
         if evaluation := self.scoreboard.from_clients(self.committed, reports, examples):
             await self.score(evaluation)
@@ -351,15 +359,16 @@ class Coordinator:
             in_thread=True,
         )
 
-    def _ending(self, *, delivered: bool) -> Ending:
+    async def _record_ending(self, *, delivered: bool) -> Ending:
         reason = self.stop_reason or f"trained for {self.committed} rounds"
         rounds = self.settings.rounds
-        return Ending(reason=reason, round=self.committed, rounds=rounds, delivered=delivered)
+        ending = Ending(reason=reason, round=self.committed, rounds=rounds, delivered=delivered)
+        await self.journal.persist("the history", lambda: setattr(self.folder, "ending", ending))
+        return ending
 
     async def _finish(self) -> None:
         await self._evaluate_clients()
         await self._write_model(model_files.FINAL_MODEL)
-        ending = self._ending(delivered=True)
-        await self.journal.persist("the history", lambda: setattr(self.folder, "ending", ending))
+        ending = await self._record_ending(delivered=True)
         self.journal.note("finished", None, f"finished: {ending.reason}")
         self.desk.finish(pb.End.FINISHED, ending.reason)

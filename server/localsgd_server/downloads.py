@@ -7,7 +7,7 @@ from localsgd_common import wire
 from localsgd_common.framing import Chunk
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.global_model import GlobalModel
-from localsgd_server.peers import Peer
+from localsgd_server.peers import Peer, Stream, SupersededError
 
 _CHUNKS_KEPT = 16
 _GO = pb.ServerMessage(go=True).SerializeToString()
@@ -33,11 +33,17 @@ class Offer:
         patch_is_snapshot = framings.codec is None and patch_has_controls == framings.controls
         self._previous = 0 if patch_is_snapshot else previous
         self._patch_has_controls = patch_has_controls
-        self._waiting: list[Peer] = []
+        self._waiting: list[tuple[Peer, Stream | None]] = []
         self._packed: dict[tuple[bool, int], bytes] = {}
 
     def send(self, peer: Peer, start: pb.Start) -> None:
         """Queue `start` with as little of the model as this client lacks."""
+        peer.send(self._frames(peer, peer.stream, start, self.durable))
+        if not self.durable:
+            self._waiting.append((peer, peer.stream))
+
+    def _choose_transfer(self, peer: Peer, start: pb.Start) -> None:
+        """Call once all before it has gone out: only then is it known what the client holds."""
         start.version = self.version
         # A patch without a codec is written over the model, so a cut one leaves no whole version.
         has_base = peer.holds == self._previous or peer.partial[:2] == (self.version, True)
@@ -50,23 +56,29 @@ class Offer:
         if peer.partial[:2] == (self.version, start.transfer == pb.Start.PATCH):
             start.first_chunk = peer.partial[2]
         peer.partial = (0, False, 0)
-        peer.send(self._frames(peer, start, self.durable))
-        if not self.durable:
-            self._waiting.append(peer)
 
     def release(self) -> None:
         """The model is on disk, so its clients may train."""
         self.durable = True
-        for peer in self._waiting:
-            peer.send(self._go(peer))
+        for peer, stream in self._waiting:
+            if peer.stream is stream:
+                peer.send(self._go(peer, stream))
         self._waiting.clear()
 
-    def _go(self, peer: Peer) -> Iterator[bytes]:
-        if not self.withdrawn:
-            peer.holds = self.version
-            yield _GO
+    def _require_wanted(self, peer: Peer, stream: Stream | None) -> None:
+        if self.withdrawn or peer.stream is not stream:
+            raise SupersededError
 
-    def _frames(self, peer: Peer, start: pb.Start, go: bool) -> Iterator[bytes]:
+    def _go(self, peer: Peer, stream: Stream | None) -> Iterator[bytes]:
+        self._require_wanted(peer, stream)
+        peer.holds = self.version
+        yield _GO
+
+    def _frames(
+        self, peer: Peer, stream: Stream | None, start: pb.Start, go: bool
+    ) -> Iterator[bytes]:
+        self._require_wanted(peer, stream)
+        self._choose_transfer(peer, start)
         patch = start.transfer == pb.Start.PATCH
         framings = self.model.framings
         framing = framings.change(self._patch_has_controls) if patch else framings.snapshot
@@ -74,8 +86,7 @@ class Offer:
         # Serialised messages that are joined end to end parse as one, with the fields of all.
         extra = pb.ServerMessage(start=start).SerializeToString()
         for index, chunk in enumerate(chunks or [None], start.first_chunk):
-            if self.withdrawn:
-                return
+            self._require_wanted(peer, stream)
             frame = self._pack(patch, index, chunk) if chunk else b""
             if chunk:
                 peer.downloaded(chunk.stop - chunk.start, chunk.stop / framing.nbytes)

@@ -14,7 +14,7 @@ from localsgd_common.limits import MAX_UNASKED_MESSAGES_PER_SECOND
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.access import Access
 from localsgd_server.desk import Desk
-from localsgd_server.peers import Peer, Stream
+from localsgd_server.peers import Peer, Stream, SupersededError
 from localsgd_server.uploads import BadUpdateError, Upload
 
 HELLO_SECONDS = 30.0
@@ -144,8 +144,9 @@ class TrainingService:
                 return
             if kind == "report":
                 if upload and peer.upload is upload and desk.rounds.owes(peer.name):
-                    desk.reject(peer, upload.report, BadUpdateError("truncated: it broke off"))
-                outcome = await desk.begin_upload(peer, message.report)
+                    fault = BadUpdateError("truncated: it broke off")
+                    desk.intake.reject(peer, upload.report, fault)
+                outcome = await desk.intake.begin(peer, message.report)
                 upload = outcome if isinstance(outcome, Upload) else None
                 assert desk.framings is not None
                 largest = max(desk.framings.initial.nbytes, desk.framings.snapshot.nbytes)
@@ -160,7 +161,7 @@ class TrainingService:
                 rate.count()
             unwanted_bytes -= len(data)
             if upload and (data or kind is None):
-                wants_more = await desk.add_chunk(peer, upload, message, data)
+                wants_more = await desk.intake.add_chunk(peer, upload, message, data)
                 upload = upload if wants_more else None
 
 
@@ -195,7 +196,7 @@ async def _expect(kind: str, context: Context, seconds: float) -> pb.ClientMessa
 
 async def _write(stream: Stream, context: Context) -> None:
     # A write fails when the client has gone, which ends the session like any other disconnect.
-    with suppress(grpc.aio.BaseError, grpc.aio.InternalError):
+    with suppress(grpc.aio.BaseError, grpc.aio.InternalError, SupersededError):
         while (frames := await stream.outbox.get()) is not None:
             for index, frame in enumerate(frames):
                 await context.write(frame)

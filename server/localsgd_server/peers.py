@@ -8,6 +8,10 @@ from localsgd_protos import training_pb2 as pb
 from localsgd_server.uploads import Upload
 
 
+class SupersededError(Exception):
+    """A transfer cannot be completed. Its stream ends, and the client rejoins with what it has."""
+
+
 @dataclass
 class Stream:
     """One live connection. The gRPC front writes out whatever is queued; None closes it."""

@@ -108,7 +108,7 @@ async def serve(
             if settings.init and not folder.history.document("layout"):
                 read_model(settings.init)
             coordinator = Coordinator(folder, parts or CustomParts(), after_round)
-            stack.callback(coordinator.desk.close)
+            stack.callback(coordinator.desk.intake.close)
             stack.callback(coordinator.checkpoints.close)
             view, note = LiveRun(coordinator), coordinator.journal.note
             access = Access(directory, settings, note)

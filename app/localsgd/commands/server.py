@@ -3,6 +3,8 @@
 import gc
 import logging
 import signal
+import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +12,7 @@ from cyclopts import Parameter
 
 from localsgd.settings_flags import with_settings_flags
 from localsgd_common.errors import Error
+from localsgd_common.limits import MAX_CLIENTS
 from localsgd_common.settings import check_names, given_settings
 
 logger = logging.getLogger("localsgd.server")
@@ -53,7 +56,20 @@ def server(
     configure_logging(json_logs)
     # Folding is bound by memory, and one thread gives the same bits on any number of cores.
     torch.set_num_threads(1)
+    _allow_many_files()
     asyncio.run(_serve(dir, given, stay))
+
+
+def _allow_many_files() -> None:
+    """Each client takes a socket and perhaps a spool file, and the usual limit is 1,024."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError):
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * MAX_CLIENTS)), hard)
+            )
 
 
 async def _serve(directory: Path, given: dict[str, Any], stay: bool) -> None:
