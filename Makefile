@@ -5,7 +5,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 PROTOC := .venv-protoc/bin/python -m grpc_tools.protoc --proto_path=protos
 PROTOS := $(wildcard protos/localsgd_protos/*.proto)
 
-.PHONY: demo test test-all lint protos
+.PHONY: demo test test-all lint protos docs
 
 demo: .venv/installed
 	$(BIN)/localsgd demo
@@ -28,6 +28,9 @@ lint: .venv/installed-dev .venv-protoc/installed
 
 protos: .venv-protoc/installed
 	$(PROTOC) --python_out=protos --pyi_out=protos $(PROTOS)
+
+docs: .venv/installed
+	$(BIN)/python scripts/settings_reference.py >docs/settings.md
 
 .venv/installed: pyproject.toml constraints.txt
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv

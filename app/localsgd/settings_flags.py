@@ -22,10 +22,10 @@ def with_settings_flags(command: Command) -> Command:
     flags = []
     for name, field in Settings.model_fields.items():
         kind: Any = {bool: bool, tuple[str, ...]: list[str]}.get(field.annotation, str)  # type: ignore[arg-type]
-        default = "" if field.default in (None, False, ()) else f" Default: {field.default}."
-        choices = f" One of: {', '.join(found)}." if (found := _choices(field.annotation)) else ""
+        default = "" if field.default in (None, ()) or kind is bool else f" Default: {field.default}."
+        one_of = f" One of: {', '.join(found)}." if (found := choices(field.annotation)) else ""
         described = Parameter(
-            help=f"{field.description}{choices}{default}",
+            help=f"{field.description}{one_of}{default}",
             group="Settings",
             negative=None if kind is bool else (),
             allow_leading_hyphen=name == "stop_at",
@@ -41,8 +41,9 @@ def with_settings_flags(command: Command) -> Command:
     return command
 
 
-def _choices(annotation: Any) -> list[str]:
+def choices(annotation: Any) -> list[str]:
+    """Return the words that a setting may be, if it is nothing but a choice of words."""
     options = get_args(annotation)
-    nested = [word for option in options for word in _choices(option)]
+    nested = [word for option in options for word in choices(option)]
     words = [option for option in options if isinstance(option, str)] or nested
     return words if len(words) > 1 else []
