@@ -168,6 +168,6 @@ class Recipe(_Document):
     batch_size: int | Literal["full"]
     seed: int
     fixed_rate: bool
-    """Whether the rate was set by hand. If so it stays constant and no site lowers it."""
+    """Whether the rate was set by hand. If so it stays constant."""
     fixed_l2: bool
     """Whether the penalty was set by hand. If not, it is inverse to the number of rows."""

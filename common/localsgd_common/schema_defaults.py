@@ -1,5 +1,6 @@
 """The settings with which the built-in models need no tuning."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,19 +29,14 @@ def is_linear(card: ModelCard) -> bool:
     return card.model in ("linear", "logistic")
 
 
-def smoothness(card: ModelCard, row_norm: float, l2: float) -> float:
-    """Bound the curvature of a linear model's loss on rows of this mean squared length."""
-    if card.task == "regression":
-        return row_norm + l2
-    return row_norm / (4 if card.outputs == 1 else 2) + l2
-
-
 def choose_recipe(card: ModelCard, settings: Settings) -> Recipe:
     l2 = _PENALTY[card.model] / card.rows if settings.l2 is None else settings.l2
     # A rate set by hand means plain SGD, and momentum at both ends would overshoot.
     accelerate = not settings.learning_rate and choose_algorithm(settings).outer == "none"
     if is_linear(card):
-        rate = 1 / smoothness(card, card.row_norm, l2)
+        # 1/L, from the loss's largest second derivative in the outputs.
+        curvature = 1 if card.task == "regression" else 1 / 4 if card.outputs == 1 else 1 / 2
+        rate = 1 / (curvature * card.row_norm + l2)
     else:
         rate = 0.02 if accelerate else 0.05
     return Recipe(
@@ -52,3 +48,14 @@ def choose_recipe(card: ModelCard, settings: Settings) -> Recipe:
         fixed_rate=settings.learning_rate is not None,
         fixed_l2=settings.l2 is not None,
     )
+
+
+def learning_rate(card: ModelCard, recipe: Recipe, progress: float) -> float:
+    """Return the step size once the share `progress` of the rounds is done."""
+    if recipe.fixed_rate:
+        return recipe.learning_rate
+    if is_linear(card):
+        # Control variates settle fastest along curvatures near 1/(γH). A geometric fall over the
+        # last two thirds gives every order of magnitude its turn, and ends the batches' noise.
+        return recipe.learning_rate * math.pow(300, min(0, (1 - 3 * progress) / 2))
+    return recipe.learning_rate * min(1, 2 * (1 - progress))

@@ -84,6 +84,7 @@ class SchemaService:
                     told = self.waiting_reason
                     yield Verdict(waiting_reason=told)
                 await asyncio.wait([site.verdict], timeout=_REPORT_SECONDS)
+                await self._identify(context)  # Its invite may have been revoked meanwhile.
             yield site.verdict.result()
         finally:
             if self._waiting.get(name) is site:

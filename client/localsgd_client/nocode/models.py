@@ -43,12 +43,17 @@ def _cnn(shape: Shape, outputs: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Flatten(), *_head(channels * height * width, outputs))
 
 
-def loss(card: ModelCard, outputs: Tensor, targets: Tensor) -> Tensor:
+def loss(
+    card: ModelCard, outputs: Tensor, targets: Tensor, weights: Tensor | None = None
+) -> Tensor:
+    mode = "mean" if weights is None else "none"
     if card.task == "regression":
-        return functional.mse_loss(outputs[:, 0], targets) / 2
-    if card.outputs == 1:
-        return functional.binary_cross_entropy_with_logits(outputs[:, 0], targets)
-    return functional.cross_entropy(outputs, targets.long())
+        value = functional.mse_loss(outputs[:, 0], targets, reduction=mode) / 2
+    elif card.outputs == 1:
+        value = functional.binary_cross_entropy_with_logits(outputs[:, 0], targets, reduction=mode)
+    else:
+        value = functional.cross_entropy(outputs, targets.long(), reduction=mode)
+    return value if weights is None else (value * weights).mean()
 
 
 @torch.no_grad()

@@ -46,6 +46,12 @@ def take_part(
         *(card.model, card.target, len(training), len(held_out)),
     )
     trainer = Trainer(card, recipe, training, device)
+    if trainer.extreme_rows:
+        _log.warning(
+            "%d rows lie so far from the rest that they count for less; look for typing errors, "
+            "other units, or a code such as 999 that --missing should name",
+            trainer.extreme_rows,
+        )
     # A score on a handful of rows would tell the coordinator about each of them.
     shares_scores = len(held_out) >= MIN_ROWS
     with (

@@ -7,14 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
 
 from localsgd_client.nocode.models import build_model, loss, score
 from localsgd_client.nocode.site import Examples
 from localsgd_common.errors import SettingsError
 from localsgd_common.schema import ModelCard, Recipe
-from localsgd_common.schema_defaults import is_linear, smoothness
+from localsgd_common.schema_defaults import is_linear, learning_rate
 
 _LONGEST_GRADIENT = 5.0
+_STABILITY_MARGIN = 1.5  # Gradient descent diverges at 2.
 
 
 def choose_device(name: str) -> torch.device:
@@ -40,40 +42,39 @@ class Trainer:
         self.model = build_model(card, recipe.seed).to(device)
         self._inputs = torch.from_numpy(examples.inputs).to(device)
         self._targets = torch.from_numpy(examples.targets).float().to(device)
-        self._rate = recipe.learning_rate
+        self._weights = None
         if is_linear(card) and not recipe.fixed_rate:
-            self._rate = min(self._rate, self._stable_rate())
+            batch = len(examples) if recipe.batch_size == "full" else recipe.batch_size
+            self._weights = _row_weights(self._inputs.flatten(1), card.row_norm, batch)
         parameters = list(self.model.parameters())
         groups: list[dict[str, Any]] = [
             {"params": [p for p in parameters if p.dim() > 1], "weight_decay": recipe.l2},
             {"params": [p for p in parameters if p.dim() == 1]},
         ]
-        self.optimizer = torch.optim.SGD(groups, lr=self._rate, momentum=recipe.momentum)
+        self.optimizer = torch.optim.SGD(groups, recipe.learning_rate, recipe.momentum)
 
-    def _stable_rate(self) -> float:
-        """The summaries leave out extreme rows, and a late site had no say in the shared rate."""
-        row_norm = 1 + float(torch.linalg.vector_norm(self._inputs)) ** 2 / len(self._inputs)
-        return 1.5 / smoothness(self.card, row_norm, self.recipe.l2)
+    @property
+    def extreme_rows(self) -> int:
+        """How many rows count for less than the others."""
+        return 0 if self._weights is None else int((self._weights < 1).sum())
 
-    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Yield one shuffled pass over the rows."""
+    def __iter__(self) -> Iterator[Tensor | slice]:
+        """Yield the batches of one shuffled pass, as indices."""
         size, rows = self.recipe.batch_size, len(self._inputs)
         if size == "full" or size >= rows:
-            yield self._inputs, self._targets
+            yield slice(None)
             return
         generator = torch.Generator().manual_seed((self.recipe.seed + self.steps) % 2**63)
         order = torch.randperm(rows, generator=generator).to(self._inputs.device)
-        for batch in order.tensor_split(math.ceil(rows / size)):
-            yield self._inputs.index_select(0, batch), self._targets.index_select(0, batch)
+        yield from order.tensor_split(math.ceil(rows / size))
 
-    def step(self, batch: tuple[Tensor, Tensor], progress: float) -> Tensor:
+    def step(self, rows: Tensor | slice, progress: float) -> Tensor:
         """Take one step, with `progress` the share of training that is done. Return the loss."""
-        if not self.recipe.fixed_rate:
-            # Falling to zero removes the batches' noise and the sites' drift from the result.
-            for group in self.optimizer.param_groups:
-                group["lr"] = self._rate * min(1.0, 2 * (1 - progress))
+        for group in self.optimizer.param_groups:
+            group["lr"] = learning_rate(self.card, self.recipe, progress)
         self.optimizer.zero_grad()
-        value = loss(self.card, self.model(batch[0]), batch[1])
+        weights = None if self._weights is None else self._weights[rows]
+        value = loss(self.card, self.model(self._inputs[rows]), self._targets[rows], weights)
         value.backward()
         if not is_linear(self.card):
             torch.nn.utils.clip_grad_norm_(self.model.parameters(), _LONGEST_GRADIENT)
@@ -84,6 +85,31 @@ class Trainer:
     def score(self, examples: Examples) -> dict[str, float]:
         inputs, targets = torch.from_numpy(examples.inputs), torch.from_numpy(examples.targets)
         return score(self.card, self.model, inputs, targets)
+
+
+def _row_weights(inputs: Tensor, row_norm: float, batch: int) -> Tensor | None:
+    """Weigh down rows so extreme that the shared step would diverge on them, if there are any.
+
+    The summaries left such rows out, and a late site had no say in the step at all. A smaller
+    step at this site alone would not do: control variates are stable only under equal steps.
+    """
+    squares = torch.linalg.vector_norm(inputs, dim=1).square() + 1
+    longest = row_norm * min(batch, len(inputs))
+    while True:
+        weights = (longest / squares).clamp(max=1)
+        allowed = _STABILITY_MARGIN * row_norm
+        if (weights * squares).mean() <= allowed or _top_eigenvalue(inputs, weights) <= allowed:
+            break
+        longest /= 2
+    return weights if (weights < 1).any() else None
+
+
+def _top_eigenvalue(inputs: Tensor, weights: Tensor) -> float:
+    """Estimate that of the weighted mean of xxᵀ by power iteration."""
+    vector = inputs[torch.linalg.vector_norm(inputs, dim=1).mul(weights.sqrt()).argmax()]
+    for _ in range(10):
+        vector = (inputs @ normalize(vector, dim=0) * weights) @ inputs / len(inputs)
+    return float(vector.norm())
 
 
 def train_alone(
