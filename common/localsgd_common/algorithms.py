@@ -22,7 +22,7 @@ class Algorithm:
     outer_lr: float = 1.0
     outer_momentum: float = 0.9
     tuned: bool = False
-    """The tuner decides each round whether to correct, and with what outer momentum."""
+    """The tuner sets the correction's strength and the outer momentum, whose steps are whitened."""
 
 
 ALGORITHMS = {
@@ -43,7 +43,7 @@ ALGORITHMS = {
     "fedyogi": Algorithm(outer="yogi", outer_lr=0.01),
     # v = βv + Δ, then x += η(Δ + βv). Douillard et al., arXiv 2311.08105.
     "diloco": Algorithm(outer="nesterov", outer_lr=0.7),
-    "auto": Algorithm(correction="control", lean=True, outer="nesterov", tuned=True),
+    "auto": Algorithm(correction="control", outer="nesterov", tuned=True),
 }
 
 

@@ -17,7 +17,7 @@ from localsgd_protos import training_pb2 as pb
 @dataclass
 class ControlVariate:
     own: Tensor | None = None
-    """c_m, the mean raw gradient of the last round that counted."""
+    """c_m, which follows the mean raw gradient of the rounds that counted."""
     round: int = 0
     """The round that `own` comes from."""
     pending: Tensor | None = None
@@ -25,9 +25,11 @@ class ControlVariate:
     pending_round: int = 0
     lost: bool = False
     """The coordinator's c includes a c_m that this client does not have."""
+    gain: float = 1.0
+    """How far c_m moves towards this round's mean gradient."""
 
     def begin(self, start: pb.Start, mean: Tensor, pull: Callable[[], Tensor]) -> Tensor:
-        """Settle the last round, and return this round's correction c − c_m.
+        """Settle the last round, and return this round's correction: its share of c − c_m.
 
         `mean` is c. `pull` gives the new global parameters minus the client's own, Δ − Δ_m.
         """
@@ -49,12 +51,13 @@ class ControlVariate:
             # The change is sent against whatever the coordinator can account for.
             known = included and not self.lost and not start.plan.rebuild_controls
             self.pending = (self.own if known else mean).clone()
-        return mean - self.own
+        self.gain = start.plan.control_gain
+        return (mean - self.own).mul_(start.plan.control_strength)
 
     def change(self, mean_gradient: Tensor) -> Tensor:
         """Return the change to send in a round that exchanges control variates."""
-        assert self.pending is not None
-        return mean_gradient - self.pending
+        assert self.pending is not None and self.own is not None
+        return self.own.lerp(mean_gradient, self.gain).sub_(self.pending)
 
     def sent(self, change: Tensor) -> None:
         """Note the change as the coordinator will decode it, so that both ends agree."""

@@ -41,12 +41,17 @@ class RoundRecord(BaseModel):
     seconds: float
     local_steps: int
     correction: str = Field(description="`none`, `proximal` or `control`.")
+    correction_strength: float = Field(0.0, description="The share of c − c_m that was applied.")
     outer_momentum: float
+    outer_lr: float = 1.0
     clients: list[ClientRound]
     missing: list[str] = Field(description="Clients that were asked and did not report.")
     rejected: dict[str, str] = Field(description="Why each refused update was refused, by sender.")
     metrics: Metrics = Field(description="The weighted mean of what the clients logged.")
     update_norm: float = Field(description="The length of the mean update.")
+    agreement: float | None = Field(
+        None, description="Cosine between the mean update and the last one; measured for `auto`."
+    )
     drift: float = Field(description="Mean squared distance of the clients from their average.")
     heterogeneity: float | None = Field(description="The estimate of σ_f².")
     heterogeneity_biased: bool = Field(description="True unless control variates measured it.")

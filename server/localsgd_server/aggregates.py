@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -49,9 +50,17 @@ def clipping_factors(norms: Tensor, limit: float | None) -> Tensor:
     return torch.where(norms > longest, longest / norms, 1.0)
 
 
-def choose_aggregate(settings: Settings) -> Aggregate:
-    if settings.aggregate == "median":
-        return partial(trimmed_mean, share=0.5)
-    if settings.aggregate == "trimmed-mean":
-        return partial(trimmed_mean, share=settings.trim)
-    return mean
+@dataclass(frozen=True)
+class Aggregates:
+    parameters: Aggregate
+    buffers: Aggregate
+
+
+def choose_aggregates(settings: Settings, custom: Aggregate | None) -> Aggregates:
+    median = partial(trimmed_mean, share=0.5)
+    if settings.aggregate == "clipped-mean" and not custom:
+        # Clipping bounds only the parameters, so buffers need protection of their own.
+        return Aggregates(mean, median)
+    robust = {"median": median, "trimmed-mean": partial(trimmed_mean, share=settings.trim)}
+    chosen = custom or robust.get(settings.aggregate, mean)
+    return Aggregates(chosen, chosen)

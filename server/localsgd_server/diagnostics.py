@@ -5,6 +5,9 @@ import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from localsgd_common.limits import MAX_LOCAL_STEPS
 from localsgd_common.status import ClientRound, Metrics, RoundRecord
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.global_model import Geometry, Payload
@@ -44,22 +47,38 @@ def weighted_means(by_client: Sequence[Metrics], weights: Sequence[float]) -> Me
     }
 
 
+def cosine(first: Tensor, second: Tensor) -> float | None:
+    first, second = first.double(), second.double()
+    lengths = float(first.norm() * second.norm())
+    return float(first.dot(second)) / lengths if 0 < lengths < math.inf else None
+
+
+def round_cost(record: RoundRecord) -> float | None:
+    """Return the time that the round took beyond its slowest client's steps, in such steps."""
+    computing = max(client.compute_seconds for client in record.clients)
+    if not computing > 0:
+        return None
+    return min(max(0.0, record.seconds / computing - 1) * record.local_steps, MAX_LOCAL_STEPS)
+
+
 def describe_round(
     plan: pb.Plan,
     updates: Sequence[Update],
     shares: Sequence[float],
+    paces: Sequence[float],
     geometry: Geometry,
     close: Close,
     seconds: float,
 ) -> RoundRecord:
+    """`paces` bring the clients' changes to the same amount of work, as the fold did."""
     clients = []
     drift = step_sum = corrections = 0.0
     combined = geometry.combined_norm_squared
-    for update, share, norm_squared, dot in zip(
-        updates, shares, geometry.norms_squared, geometry.dots, strict=True
+    for update, share, pace, norm_squared, dot in zip(
+        updates, shares, paces, geometry.norms_squared, geometry.dots, strict=True
     ):
         report = update.report
-        drift += share * max(0.0, norm_squared - 2 * dot + combined)
+        drift += share * max(0.0, pace * pace * norm_squared - 2 * pace * dot + combined)
         step_sum += share * report.step_sum
         corrections += share * report.correction_norm_squared
         transfer = report.download_seconds + update.upload_seconds
@@ -81,7 +100,9 @@ def describe_round(
         )
     # c_m − c tends to ∇f_m(x*). Without it, drift per unit step shows the same spread of
     # gradients, but understates it, since each client's gradient shrinks as it drifts.
-    heterogeneity: float | None = corrections or None
+    strength = plan.control_strength
+    heterogeneity = corrections / strength**2 if corrections and strength else None
+    biased = heterogeneity is None
     if heterogeneity is None and step_sum and all(update.report.step_sum for update in updates):
         heterogeneity = drift / step_sum / step_sum
     timed_steps = round(sum(client.weight * client.steps for client in clients))
@@ -91,7 +112,9 @@ def describe_round(
         seconds=seconds,
         local_steps=timed_steps if plan.seconds else plan.local_steps,
         correction=_CORRECTION_NAMES[plan.correction],
+        correction_strength=strength,
         outer_momentum=plan.outer_momentum,
+        outer_lr=plan.outer_lr,
         clients=clients,
         missing=close.missing,
         rejected=close.rejected,
@@ -99,5 +122,5 @@ def describe_round(
         update_norm=math.sqrt(combined),
         drift=drift,
         heterogeneity=heterogeneity,
-        heterogeneity_biased=not corrections,
+        heterogeneity_biased=biased,
     )

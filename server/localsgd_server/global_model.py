@@ -9,8 +9,10 @@ from torch import Tensor
 
 from localsgd_common.framing import CONTROL, PIECE_VALUES, Framing, Framings, Piece
 from localsgd_common.layout import BUFFER, PARAMETER, allocate
-from localsgd_server.aggregates import Aggregate
+from localsgd_server.aggregates import Aggregate, Aggregates
 from localsgd_server.outer import OuterFactory
+
+SAMPLE_VALUES = 1 << 15
 
 
 class Payload(Protocol):
@@ -28,6 +30,8 @@ class Geometry:
     dots: list[float]
     """⟨Δ_m, Δ⟩ for each client."""
     combined_norm_squared: float
+    sample: Tensor | None
+    """Evenly spaced values of Δ, if asked for: enough to compare its direction with another's."""
 
 
 class GlobalModel:
@@ -68,24 +72,28 @@ class GlobalModel:
         framing: Framing,
         weights: Tensor,
         scales: Tensor | None,
-        aggregate: Aggregate,
+        aggregates: Aggregates,
         rate: float,
+        sample: bool = False,
     ) -> Geometry:
         """Combine the updates, each change first multiplied by its `scales`, and take a step.
 
         Without an outer optimizer the step is `rate` times the combined change.
         """
-        norms, dots, combined_norms = [], [], []
+        norms, dots, combined_norms, samples = [], [], [], []
+        stride = self.layout.parameter_count // SAMPLE_VALUES | 1
         for piece in framing.pieces:
             if piece.kind == BUFFER:
-                self._average_buffer(payloads, piece, weights, aggregate)
+                self._average_buffer(payloads, piece, weights, aggregates.buffers)
             elif piece.kind == PARAMETER:
                 changes = self._changes(payloads, piece)
                 scaled = changes if scales is None else changes * scales[:, None]
-                combined = aggregate(scaled, weights)
+                combined = aggregates.parameters(scaled, weights)
                 norms.append(torch.linalg.vector_norm(changes, dim=1))
                 dots.append(changes @ combined)
                 combined_norms.append(combined.dot(combined).item())
+                if sample:
+                    samples.append(combined[::stride].clone())
                 if self.parameters.grad is None:
                     self.parameters[piece.span].add_(combined, alpha=rate)
                 else:
@@ -96,6 +104,7 @@ class GlobalModel:
             torch.stack(norms).double().square_().sum(0).tolist(),
             torch.stack(dots).sum(0, dtype=torch.float64).tolist(),
             sum(combined_norms),
+            torch.cat(samples) if sample else None,
         )
 
     def fold_controls(
@@ -171,7 +180,8 @@ class GlobalModel:
         values = torch.stack(rows)
         # Working from a value that a client sent keeps a constant exact and a variance positive.
         base = values.median(0).values if len(rows) > 2 else rows[0]
-        change = aggregate((values - base).double(), weights.double())
+        # A mask may hold an infinity on purpose, and infinity minus itself is NaN.
+        change = aggregate((values - base).double().nan_to_num_(0, 0, 0), weights.double())
         piece.view(self.published).copy_(
             base + (change if piece.dtype.is_floating_point else change.round().long())
         )

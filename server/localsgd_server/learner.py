@@ -18,13 +18,14 @@ from localsgd_common.layout import Layout
 from localsgd_common.settings import Settings
 from localsgd_common.status import RoundRecord
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.aggregates import Aggregate, choose_aggregate, clipping_factors
-from localsgd_server.diagnostics import Update, describe_round
+from localsgd_server.advice import advise
+from localsgd_server.aggregates import Aggregate, choose_aggregates, clipping_factors
+from localsgd_server.diagnostics import Update, cosine, describe_round
 from localsgd_server.global_model import GlobalModel
 from localsgd_server.ledger import Ledger
 from localsgd_server.outer import OuterFactory, choose_outer
 from localsgd_server.rounds import Close
-from localsgd_server.tuner import Tuner, advise
+from localsgd_server.tuner import Tuner
 
 # Rounding slowly parts c from the mean of the c_m, so it is rebuilt now and then.
 REBUILD_EVERY_ROUNDS = 1000
@@ -52,11 +53,13 @@ class Learner:
         self.settings = settings
         self.algorithm = choose_algorithm(settings)
         self.parts = parts
-        self.model = GlobalModel(framings, published, parts.outer or choose_outer(self.algorithm))
+        outer = parts.outer or choose_outer(self.algorithm, framings.layout)
+        self.model = GlobalModel(framings, published, outer)
         self.ledger = Ledger()
         self.tuner = Tuner()
         self.counted_rounds: dict[str, int] = {}
         self.plan = pb.Plan()
+        self._last_sample: Tensor | None = None
 
     def begin(self, examples: Mapping[str, int], plain_rates: Sequence[float]) -> None:
         """Plan round 1 for the clients that have joined."""
@@ -71,6 +74,15 @@ class Learner:
             control_round=self.ledger.control_round(name),
         )
 
+    def retreat(self) -> None:
+        """Make the open round as safe as can be, for clients that are asked again after diverging.
+
+        What travels stays the same, so answers to the earlier plan still count.
+        """
+        if self.algorithm.tuned:
+            self.tuner.retreat()
+            self.plan.control_strength = self.plan.outer_momentum = 0.0
+
     def learn(
         self, updates: Sequence[Update], close: Close, roster: Sequence[str], seconds: float
     ) -> RoundRecord:
@@ -84,13 +96,15 @@ class Learner:
         dtype = model.layout.working_dtype
         if model.outer and not self.parts.outer:
             model.outer.param_groups[0].update(lr=plan.outer_lr, momentum=plan.outer_momentum)
+        paces = self._paces(updates, shares)
         geometry = model.fold(
             payloads,
             framing,
             torch.tensor(shares, dtype=dtype),
-            self._scales(updates, shares),
-            self.parts.aggregate or choose_aggregate(self.settings),
+            self._scales(updates, paces),
+            choose_aggregates(self.settings, self.parts.aggregate),
             plan.outer_lr,
+            sample=self.algorithm.tuned or self.settings.local_steps == "auto",
         )
         if plan.correction == pb.Plan.CONTROL:
             self._track_controls(updates, weights)
@@ -100,7 +114,10 @@ class Learner:
         model.publish(framing)
         self.counted_rounds.update({update.name: plan.round for update in updates})
 
-        record = describe_round(plan, updates, shares, geometry, close, seconds)
+        record = describe_round(plan, updates, shares, paces, geometry, close, seconds)
+        if geometry.sample is not None and self._last_sample is not None:
+            record.agreement = cosine(geometry.sample, self._last_sample)
+        self._last_sample = geometry.sample
         record.advice = advise(record, self.settings)
         record.decision = self.tuner.observe(record, self.settings, self.algorithm)
         longest = max(update.report.step_sum for update in updates)
@@ -115,6 +132,7 @@ class Learner:
             "ledger": self.ledger.model_dump(),
             "tuner": self.tuner.model_dump(),
             "counted_rounds": self.counted_rounds,
+            "last_sample": self._last_sample,
         }
 
     def restore(self, state: Mapping[str, Any]) -> None:
@@ -123,20 +141,25 @@ class Learner:
         self.ledger = Ledger.model_validate(state["ledger"])
         self.tuner = Tuner.model_validate(state["tuner"])
         self.counted_rounds = state["counted_rounds"]
+        self._last_sample = state["last_sample"]
         self._apply_schedule()
 
     def _weight(self, examples: int) -> float:
         return float(examples) if self.settings.weighting == "examples" else 1.0
 
-    def _scales(self, updates: Sequence[Update], shares: Sequence[float]) -> Tensor | None:
+    def _paces(self, updates: Sequence[Update], shares: Sequence[float]) -> list[float]:
+        """Return what brings each client's change to the mean amount of work."""
+        if not self.algorithm.normalise:
+            return [1.0] * len(updates)
+        work = [update.report.step_sum for update in updates]
+        if not all(work):
+            work = [update.report.steps for update in updates]
+        typical = sum(share * amount for share, amount in zip(shares, work, strict=True))
+        return [typical / amount for amount in work]
+
+    def _scales(self, updates: Sequence[Update], paces: Sequence[float]) -> Tensor | None:
         """Return what multiplies each client's change before they are combined."""
-        scales = None
-        if self.algorithm.normalise:
-            work = [update.report.step_sum for update in updates]
-            if not all(work):
-                work = [update.report.steps for update in updates]
-            typical = sum(share * amount for share, amount in zip(shares, work, strict=True))
-            scales = typical / torch.tensor(work, dtype=torch.float64)
+        scales = torch.tensor(paces, dtype=torch.float64) if self.algorithm.normalise else None
         if self.settings.aggregate == "clipped-mean":
             framing = self.model.framings.change(with_controls=False)
             norms = self.model.norms([update.payload for update in updates], framing)
@@ -165,14 +188,16 @@ class Learner:
         plan = self.plan = pb.Plan(
             round=self.plan.round + 1,
             lean_scale=lean_scale,
-            outer_lr=algorithm.outer_lr * (tuner.outer_lr if algorithm.tuned else 1.0),
-            outer_momentum=tuner.outer_momentum if algorithm.tuned else algorithm.outer_momentum,
+            outer_lr=algorithm.outer_lr * (tuner.outer.rate if algorithm.tuned else 1.0),
+            outer_momentum=tuner.outer.momentum if algorithm.tuned else algorithm.outer_momentum,
         )
         self._apply_schedule()
         if algorithm.correction == "proximal":
             plan.correction, plan.proximal = pb.Plan.PROXIMAL, self.settings.proximal
-        elif algorithm.correction == "control" and (tuner.correct or not algorithm.tuned):
+        elif algorithm.correction == "control" and not tuner.correction.rest:
             plan.correction = pb.Plan.CONTROL
+            plan.control_strength = tuner.correction.strength if algorithm.tuned else 1.0
+            plan.control_gain = tuner.correction.gain if algorithm.tuned else 1.0
             due = plan.round % REBUILD_EVERY_ROUNDS == 0 and not self.settings.clients_per_round
             plan.rebuild_controls = self.ledger.broken or due
             plan.exchange_controls = plan.rebuild_controls or not self._lean(roster, step_sums)
@@ -182,7 +207,7 @@ class Learner:
         plan, settings = self.plan, self.settings
         steps, every = settings.local_steps, settings.evaluate_every
         plan.rounds = settings.rounds
-        plan.local_steps = self.tuner.local_steps if steps == "auto" else steps
+        plan.local_steps = self.tuner.period.steps if steps == "auto" else steps
         plan.seconds = settings.round_seconds or 0.0
         plan.evaluate = every > 0 and plan.round > 1 and (plan.round - 1) % every == 0
 

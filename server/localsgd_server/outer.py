@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from localsgd_common.algorithms import Algorithm
+from localsgd_common.layout import Layout
+from localsgd_server.whitening import Whitened
 
 OuterFactory = Callable[[list[Tensor]], torch.optim.Optimizer]
 
@@ -42,7 +44,9 @@ class Adaptive(torch.optim.Optimizer):
                 parameter.addcdiv_(state["m"], scale, value=-group["lr"])
 
 
-def choose_outer(algorithm: Algorithm) -> OuterFactory | None:
+def choose_outer(algorithm: Algorithm, layout: Layout) -> OuterFactory | None:
+    if algorithm.tuned:
+        return lambda parameters: Whitened(parameters, layout)
     lr, momentum = algorithm.outer_lr, algorithm.outer_momentum
     if algorithm.outer in ("adam", "yogi"):
         return lambda parameters: Adaptive(parameters, lr, momentum, algorithm.outer == "yogi")

@@ -1,0 +1,156 @@
+"""The simulated clients: they answer Starts with the Updates that real ones would send."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from localsgd.simulation.dense import DenseStepper
+from localsgd.simulation.problem import Batches, Problem
+from localsgd.simulation.steppers import AutogradStepper, Stepper, Work
+from localsgd_client.steps import plain_rate
+from localsgd_common.controls import ControlVariate
+from localsgd_common.framing import Framings
+from localsgd_common.layout import allocate
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.diagnostics import Update
+
+
+@dataclass(frozen=True, slots=True)
+class _Row:
+    """The payload of one update."""
+
+    data: Tensor
+
+    def read(self, span: slice, dtype: torch.dtype) -> Tensor:
+        return self.data[span].view(dtype)
+
+
+class Cohort:
+    """Times are in units of one step at speed 1."""
+
+    def __init__(
+        self, problem: Problem, model: nn.Module, framings: Framings, seed: int, batched: bool
+    ) -> None:
+        layout = self._layout = framings.layout
+        count = len(problem.clients)
+        self.names = [f"client-{index:0{len(str(count - 1))}}" for index in range(count)]
+        self.examples = [len(targets) for _, targets in problem.clients]
+        self._speeds = problem.speeds or [1.0] * count
+        self._batches = Batches(problem, seed)
+        dense = DenseStepper.for_problem(problem, model, layout) if batched else None
+        self._stepper: Stepper = dense or AutogradStepper(problem, model, layout, batched)
+        self._controls = [ControlVariate() for _ in range(count)]
+        self._framings = framings
+        # A row for each client. One that is never asked is never written, and costs no memory.
+        width = framings.snapshot.nbytes
+        self._data = allocate(count * width).view(count, width)
+        self._payloads = [_Row(row) for row in self._data]
+        self._weights = self._data[:, : layout.vector_bytes].view(layout.working_dtype)
+        tails = self._data[:, layout.nbytes : layout.nbytes + layout.vector_bytes]
+        self._changes = tails.view(layout.working_dtype)
+        self.plain_rate = plain_rate(self._stepper.optimizer)
+        self._reach = step_reach(self._stepper.optimizer)
+
+    def restart(self, client: int) -> None:
+        """Lose all that the client knew, as a process without a state folder would."""
+        self._controls[client] = ControlVariate()
+        self.reset_optimizer(client)
+
+    def reset_optimizer(self, client: int) -> None:
+        self._stepper.forget(client)
+
+    def train(
+        self, starts: Mapping[int, pb.Start], published: Tensor, round_cost: float
+    ) -> Iterator[tuple[int, Update | None]]:
+        """Yield each client with its update, or with None if the update is not finite."""
+        plan = next(iter(starts.values())).plan
+        nbytes = self._framings.change(plan.exchange_controls).nbytes
+        for steps, clients in self._groups(sorted(starts), plan):
+            rows = slice(clients[0], clients[-1] + 1)
+            work = self._prepare(starts, clients, steps, published)
+            corrections = [0.0] * len(clients)
+            if plan.correction == pb.Plan.CONTROL and work.shift is not None:
+                corrections = work.shift.square().sum(1).tolist()
+            losses = self._stepper.train(work).tolist()
+            finite = torch.linalg.vector_norm(self._weights[rows], dim=1).isfinite().tolist()
+            for client, loss, correction, good in zip(
+                clients, losses, corrections, finite, strict=True
+            ):
+                if plan.exchange_controls:
+                    change = self._controls[client].change(self._changes[client])
+                    self._controls[client].sent(change)
+                    self._changes[client] = change
+                report = pb.Report(
+                    total_bytes=nbytes,
+                    steps=steps,
+                    step_sum=steps * self._reach,
+                    plain_sgd=self.plain_rate > 0,
+                    control_lost=self._controls[client].lost,
+                    correction_norm_squared=correction,
+                    compute_seconds=steps / self._speeds[client],
+                )
+                report.metrics.add(name="loss", value=loss)
+                name, payload = self.names[client], self._payloads[client]
+                update = Update(name, self.examples[client], report, payload, round_cost, nbytes)
+                yield client, update if good else None
+
+    def _groups(self, asked: Sequence[int], plan: pb.Plan) -> Iterator[tuple[int, list[int]]]:
+        """Yield runs of neighbours who take the same number of steps on batches of one size."""
+
+        def likeness(placed: tuple[int, int]) -> tuple[int, int, int]:
+            place, client = placed
+            timed = max(1, round(plan.seconds * self._speeds[client]))
+            return (
+                timed if plan.seconds else plan.local_steps,
+                self._batches.size(client),
+                client - place,
+            )
+
+        for (steps, _, _), run in itertools.groupby(enumerate(asked), likeness):
+            clients, size = [client for _, client in run], self._stepper.group_size
+            for first in range(0, len(clients), size):
+                yield steps, clients[first : first + size]
+
+    def _prepare(
+        self, starts: Mapping[int, pb.Start], clients: list[int], steps: int, published: Tensor
+    ) -> Work:
+        layout, plan = self._layout, starts[clients[0]].plan
+        rows, origin = slice(clients[0], clients[-1] + 1), layout.parameter_vector(published)
+        shift = None
+        if plan.correction == pb.Plan.PROXIMAL:
+            shift = (origin * -plan.proximal).expand(len(clients), -1)
+        elif plan.correction == pb.Plan.CONTROL:
+            mean = layout.control_vector(published)
+            pulls = [partial(torch.sub, origin, weights) for weights in self._weights[rows]]
+            shift = torch.stack(
+                [
+                    self._controls[client].begin(starts[client], mean, pull)
+                    for client, pull in zip(clients, pulls, strict=True)
+                ]
+            )
+        elif self._framings.snapshot.nbytes > layout.nbytes:
+            self._controls[rows] = [ControlVariate() for _ in clients]
+        self._data[rows, : layout.nbytes] = published[: layout.nbytes]
+        return Work(
+            clients,
+            self._data[rows],
+            self._weights[rows],
+            steps,
+            self._batches.draw(clients, steps),
+            shift,
+            plan.proximal,
+            self._changes[rows] if plan.exchange_controls else None,
+        )
+
+
+def step_reach(optimizer: torch.optim.Optimizer) -> float:
+    """Return how far a constant unit gradient moves the weights in a step; 0 unless it is SGD."""
+    if type(optimizer) is not torch.optim.SGD:
+        return 0.0
+    group = optimizer.param_groups[0]
+    carried = (1 - group["dampening"]) / (1 - group["momentum"]) if group["momentum"] else 1
+    return float(group["lr"] * carried)

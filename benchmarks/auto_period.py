@@ -1,0 +1,66 @@
+"""Total time under `local_steps = "auto"`, over that of the best fixed H for each target and cost.
+
+Time is counted in steps, and a round costs 1, 30 or 1,000 more. The tuner is told neither the
+target nor the cost.
+"""
+
+import math
+from functools import cache
+
+from simulation_cache import Runs, arguments
+from simulation_problems import fashion, sgd
+from tables import print_header, print_row
+
+from localsgd.file_options import FileOptions
+from localsgd.simulation.talk import Logistic
+
+COSTS = (1, 30, 1000)
+MOST_STEPS = 9000
+
+
+def first(curve, metric, target):
+    sign = 1 if metric == "accuracy" else -1
+    return next((point for point in curve if sign * point[metric] >= sign * target), None)
+
+
+def compare(runs, name, problem, algorithm, metric, targets, periods):
+    settings = {"algorithm": algorithm, "stop_at": targets[-1], "rounds": 10**6}
+    settings["metric_mode"] = "max" if metric == "accuracy" else "min"
+    fixed = {
+        h: runs.curve(name, problem, local_steps=h, time_limit=MOST_STEPS, **settings)
+        for h in periods
+    }
+    for target in targets:
+        points = {h: first(curve, metric, target) for h, curve in fixed.items()}
+        cells = []
+        for cost in COSTS:
+            best, h = min((p["round"] * (h + cost), h) for h, p in points.items() if p)
+            limit = MOST_STEPS * (2 + cost / 4)
+            curve = runs.curve(
+                name, problem, local_steps="auto", round_cost=cost, time_limit=limit, **settings
+            )
+            point = first(curve, metric, target)
+            cells.append(f"{(point['time'] if point else math.inf) / best:.2f} (H = {h})")
+        print_row(name, f"`{algorithm}`", f"{metric} {target:g}", *cells)
+
+
+def main():
+    options = arguments(__doc__, data=True)
+    runs = Runs(options)
+
+    @cache
+    def mushrooms():
+        source = FileOptions().read(options.data / "libsvm" / "mushrooms.gz")
+        return Logistic.from_source(source, 12).problem()
+
+    print_header("Problem", "Algorithm", "Target", *(f"Round costs {cost:,}" for cost in COSTS))
+    short, long = (4, 8, 16, 32, 64, 128, 256), (8, 32, 64, 128, 256, 512, 1024, 2048)
+    compare(runs, "mushrooms", mushrooms, "local-sgd", "gap", (1e-2, 1e-3, 1e-4), short)
+    compare(runs, "mushrooms", mushrooms, "scaffnew", "gap", (1e-3, 1e-4), long)
+    compare(runs, "mushrooms", mushrooms, "auto", "gap", (1e-4, 1e-6), long)
+    periods = (4, 8, 16, 32, 64, 128, 256)
+    compare(runs, "Fashion", lambda: fashion(sgd(0.03)), "auto", "accuracy", (0.8, 0.82), periods)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,160 @@
+"""The algorithms in NumPy, each in its paper's own terms. Nothing here imports the product."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass
+class Sites:
+    """Softmax regression with an L2 penalty, on clients of different sizes and classes."""
+
+    inputs: list[np.ndarray]
+    labels: list[np.ndarray]
+    classes: int = 3
+    penalty: float = 0.2
+
+    @classmethod
+    def make(cls, sizes=(20, 20, 35, 50), seed=0):
+        random = np.random.default_rng(seed)
+        centres = random.normal(size=(3, 4))
+        labels = [(m + (random.random(size) < 0.2)) % 3 for m, size in enumerate(sizes)]
+        offsets = random.normal(size=(len(sizes), 4)) / 2
+        inputs = [
+            centres[y] + offset + random.normal(size=(len(y), 4))
+            for y, offset in zip(labels, offsets, strict=True)
+        ]
+        return cls(inputs, labels)
+
+    @property
+    def shares(self):
+        sizes = np.array([len(y) for y in self.labels])
+        return sizes / sizes.sum()
+
+    @property
+    def start(self):
+        return np.linspace(-0.3, 0.4, self.classes * 4).reshape(self.classes, 4)
+
+    def gradient(self, m, x):
+        odds = np.exp(self.inputs[m] @ x.T)
+        errors = odds / odds.sum(1, keepdims=True) - np.eye(self.classes)[self.labels[m]]
+        return errors.T @ self.inputs[m] / len(errors) + self.penalty * x
+
+    def optimum(self, shares=None):
+        x = self.start
+        for _ in range(600):
+            slopes = [self.gradient(m, x) for m in range(len(self.labels))]
+            x = x - 0.3 * mean(self.shares if shares is None else shares, slopes)
+        return x
+
+    def descend(self, m, x, rate, steps, extra=lambda y: 0):
+        for _ in range(steps):
+            x = x - rate * (self.gradient(m, x) + extra(x))
+        return x
+
+    def changes(self, x, rate, steps):
+        return [self.descend(m, x, rate, steps) - x for m in range(len(self.labels))]
+
+
+def mean(shares, values):
+    return np.tensordot(shares, np.array(values), 1)
+
+
+def local_sgd(sites, p, rate, steps):
+    x = sites.start
+    while True:
+        x = x + mean(p, sites.changes(x, rate, steps))
+        yield x
+
+
+def fedprox(sites, p, rate, steps, mu):
+    x = sites.start
+    while True:
+        ends = [
+            sites.descend(m, x, rate, steps, lambda y, x=x: mu * (y - x)) for m in range(len(p))
+        ]
+        x = mean(p, ends)
+        yield x
+
+
+def scaffnew(sites, p, rate, steps):
+    x, h = sites.start, np.zeros((len(p), *sites.start.shape))
+    while True:
+        ends = np.array(
+            [sites.descend(m, x, rate, steps, lambda y, s=s: -s) for m, s in enumerate(h)]
+        )
+        x = mean(p, ends)
+        h += (x - ends) / (rate * steps)
+        yield x
+
+
+def scaffold(sites, p, rate, steps, momentum=0.0):
+    """Option II of the paper. With `momentum`, the coordinator takes heavy-ball steps."""
+    x, own, velocity = sites.start, np.zeros((len(p), *sites.start.shape)), 0
+    while True:
+        c = mean(p, own)
+        shifts = c - own
+        ends = [sites.descend(m, x, rate, steps, lambda y, s=s: s) for m, s in enumerate(shifts)]
+        own = own - c + (x - np.array(ends)) / (rate * steps)
+        velocity = momentum * velocity + mean(p, ends) - x
+        x = x + velocity
+        yield x
+
+
+def fednova(sites, p, rate, steps):
+    """Here `steps` has a number for each client."""
+    x = sites.start
+    while True:
+        normalised = [(sites.descend(m, x, rate, tau) - x) / tau for m, tau in enumerate(steps)]
+        x = x + (p @ steps) * mean(p, normalised)
+        yield x
+
+
+def fedavgm(sites, p, rate, steps):
+    x, velocity = sites.start, 0
+    while True:
+        velocity = 0.9 * velocity + mean(p, sites.changes(x, rate, steps))
+        x = x + velocity
+        yield x
+
+
+def diloco(sites, p, rate, steps):
+    x, velocity = sites.start, 0
+    while True:
+        change = mean(p, sites.changes(x, rate, steps))
+        velocity = 0.9 * velocity + change
+        x = x + 0.7 * (change + 0.9 * velocity)
+        yield x
+
+
+def fedopt(sites, p, rate, steps, yogi):
+    x, first, second = sites.start, 0, 1e-6
+    while True:
+        change = mean(p, sites.changes(x, rate, steps))
+        first = 0.9 * first + 0.1 * change
+        if yogi:
+            second = second - 0.01 * change**2 * np.sign(second - change**2)
+        else:
+            second = 0.99 * second + 0.01 * change**2
+        x = x + 0.01 * first / (np.sqrt(second) + 1e-3)
+        yield x
+
+
+def whiten(matrix):
+    left, values, right = np.linalg.svd(matrix, full_matrices=False)
+    evened = (left * (values / np.sqrt(values**2 + 1e-3 * values[0] ** 2))) @ right
+    return evened * np.linalg.norm(matrix) / np.linalg.norm(evened)
+
+
+def auto(sites, p, rate, steps, choices):
+    """What the docs say `auto` does, given each round's (strength, momentum, outer rate)."""
+    x, own, velocity = sites.start, np.zeros((len(p), *sites.start.shape)), 0
+    for strength, momentum, outer_rate in choices:
+        shifts = strength * (mean(p, own) - own)
+        ends = [sites.descend(m, x, rate, steps, lambda y, s=s: s) for m, s in enumerate(shifts)]
+        gradients = (x - np.array(ends)) / (rate * steps) - shifts
+        own = own + (0.6 if strength else 1) * (gradients - own)
+        change = mean(p, ends) - x
+        velocity = momentum * velocity + change
+        x = x + outer_rate * (whiten(change + momentum * velocity) if momentum else change)
+        yield x
