@@ -1,5 +1,6 @@
 """The run's SQLite file: rounds, evaluations, events and a few named JSON documents."""
 
+import os
 import sqlite3
 from pathlib import Path
 
@@ -25,6 +26,7 @@ class History:
 
     def __init__(self, directory: Path, *, create: bool = False) -> None:
         path = directory / FILE_NAME
+        self._log = directory / f"{FILE_NAME}-wal"
         if not create and not path.exists():
             raise StorageError(f"{directory} holds no run")
         try:
@@ -46,8 +48,10 @@ class History:
         self.database.close()
 
     def flush(self) -> None:
-        """Make everything written so far survive a power cut."""
-        self.database.execute("PRAGMA wal_checkpoint(PASSIVE)")
+        """Make everything written so far survive a power cut. Any thread may call this."""
+        # SQLite's own checkpoint would do too, but it makes the next write flush as well.
+        with self._log.open("rb+") as log:
+            os.fsync(log.fileno())
 
     def document(self, name: str) -> str | None:
         row = self.database.execute("SELECT json FROM documents WHERE name = ?", [name]).fetchone()
