@@ -1,6 +1,6 @@
 """What a client logs during a round, and what its `evaluate` function returns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import SupportsFloat
 
 import torch
@@ -39,13 +39,22 @@ class MetricLog:
         total, count = self._sums.get(name, (0.0, 0))
         self._sums[name] = total + number, count + 1
 
-    def take(self) -> list[pb.Metric]:
+    def take(self) -> dict[str, float]:
         """Return the means since the last call."""
         sums, self._sums = self._sums, {}
-        return [pb.Metric(name=name, value=float(total) / n) for name, (total, n) in sums.items()]
+        return {name: float(total) / count for name, (total, count) in sums.items()}
 
 
-def evaluate_model(model: nn.Module, evaluate: Evaluate) -> list[pb.Metric]:
+def mean_of(ranks: Sequence[Mapping[str, float]]) -> list[pb.Metric]:
+    """Average each metric over the ranks of a site that have it."""
+    values: dict[str, list[float]] = {}
+    for metrics in ranks:
+        for name, value in metrics.items():
+            values.setdefault(name, []).append(value)
+    return [pb.Metric(name=name, value=sum(each) / len(each)) for name, each in values.items()]
+
+
+def evaluate_model(model: nn.Module, evaluate: Evaluate) -> dict[str, float]:
     """Run `evaluate` without gradients, and leave each module in the mode that it was in."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
@@ -55,8 +64,13 @@ def evaluate_model(model: nn.Module, evaluate: Evaluate) -> list[pb.Metric]:
     finally:
         for module, training in modes:
             module.training = training
+    return read_metrics(results, "evaluate")
+
+
+def read_metrics(results: object, function: str) -> dict[str, float]:
+    """Check what a user's `function` returned."""
     if not isinstance(results, Mapping):
-        raise SettingsError("`evaluate` must return a dict of metrics, such as {'accuracy': 0.9}")
+        raise SettingsError(f"`{function}` must return a dict of metrics, like {{'accuracy': 0.9}}")
     log = MetricLog()
     for name, value in results.items():
         log.add(str(name), value)

@@ -1,29 +1,34 @@
 """One round from a client's side: take the global model, let the user's loop step, and answer."""
 
+import contextlib
 import logging
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 from torch.optim import Optimizer
 
-from localsgd_client.link import Link
-from localsgd_client.metrics import Evaluate, MetricLog, evaluate_model
-from localsgd_client.outgoing import Encoder
-from localsgd_client.replica import Replica
+from localsgd_client.endpoint import Endpoint
+from localsgd_client.exchange import Exchange, Order
+from localsgd_client.link import Link, Patience
+from localsgd_client.local_state import LocalState
+from localsgd_client.metrics import Evaluate, MetricLog, evaluate_model, mean_of
+from localsgd_client.optimizers import check_optimizers, innermost, plain_rate
+from localsgd_client.ranks import Ranks
 from localsgd_client.saved_state import SavedState
-from localsgd_client.steps import Steps, plain_rate
+from localsgd_client.steps import Steps
 from localsgd_client.weights import Weights
-from localsgd_common.codecs import make_codec
-from localsgd_common.controls import ControlVariate
-from localsgd_common.framing import Framings
-from localsgd_common.settings import CompressionName
+from localsgd_common.algorithms import ALGORITHMS
+from localsgd_common.errors import ModelError, SettingsError
+from localsgd_common.layout import allocate
 from localsgd_protos import training_pb2 as pb
 
 logger = logging.getLogger("localsgd.client")
+
+# How many steps the ranks of a site take between asking whether their round still matters.
+RANKS_CHECK_EVERY = 16
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Site:
     """What the user brings."""
 
     model: nn.Module
-    optimizer: Optimizer
+    optimizers: tuple[Optimizer, ...]
     examples: int
     evaluate: Evaluate | None
     evaluation_examples: int
@@ -40,138 +45,180 @@ class Site:
 
 
 class Participant:
-    def __init__(self, site: Site, link: Link, welcome: pb.Welcome) -> None:
+    """Each rank of a site has one. Only the first rank's has a link and an exchange."""
+
+    def __init__(self, site: Site, ranks: Ranks) -> None:
         self.site = site
-        self.link = link
-        self.weights = Weights(site.model, [*welcome.private, *site.private])
-        codec = make_codec(cast(CompressionName, welcome.compression), welcome.top_k)
-        self.replica = Replica(Framings(self.weights.layout, codec, welcome.controls))
         self.log = MetricLog()
         self.plan = pb.Plan()
         self.finished = False
-        self._encoder = Encoder(self.weights, self.replica)
-        self._control = ControlVariate()
-        self._report = pb.Report()
-        self._answered_round = 0
+        self.link: Link | None = None
+        self._ranks = ranks
+        self._exchange: Exchange | None = None
+        self._saved: SavedState | None = None
         self._began = 0.0
-        self._saved = None
-        if site.state_dir:
-            self._saved = SavedState(site.state_dir, welcome.run_id, link.endpoint.name)
-            self._restore(self._saved)
-        self.steps = Steps(site.optimizer, self.weights, self._after_step)
+        self._log_is_spoiled = False
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(ranks.close)
 
-    def join(self) -> None:
+    def join(self, endpoint: Endpoint, patience: Patience) -> None:
         """Return once the model holds the global weights."""
-        join = pb.Join(
-            layout=self.weights.layout.message,
-            examples=self.site.examples,
-            device=str(self.weights.parameters()[0].device),
-            plain_rate=plain_rate(self.site.optimizer),
-        )
-        self.link.join(join, self.replica)
+        site, ranks = self.site, self._ranks
+        welcome = ranks.first(lambda: self._connect(endpoint, patience))
+        found = ranks.each(lambda: self._prepare(welcome))
+        for layout, examples in found[1:]:
+            if layout != found[0][0]:
+                raise ModelError("the ranks of this site hold different models or frozen weights")
+            if examples != found[0][1]:
+                raise SettingsError("`examples` is the whole site's, so every rank gives the same")
+        if self.link:
+            self._exchange = Exchange(self.link, welcome, self._weights)
+        self._data = self._exchange.replica.data if self._exchange else allocate(self._size)
+        if state := ranks.first(lambda: self._read_state(welcome.run_id, endpoint.name)):
+            ranks.each(lambda: self._local.restore(state))
+        if exchange := self._exchange:
+            join = pb.Join(layout=self._weights.layout.message, examples=site.examples)
+            device = self._weights.parameters()[0].device
+            join.device = str(device) if ranks.size == 1 else f"{ranks.size} × {device.type}"
+            join.plain_rate = plain_rate(self._local.optimizers[0]) if self._steps.plain else 0.0
+            exchange.link.join(join, exchange.replica)
         self._await_round()
 
-    def _after_step(self) -> None:
+    def keep_final_weights(self) -> None:
+        """Undo whatever a loop did to the model after the run had finished."""
         if self.finished:
-            return
-        if self.link.interrupted:
-            self._await_round()
+            with contextlib.suppress(ModelError):  # The user has made another model of it.
+                self._weights.load(self._data)
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _connect(self, endpoint: Endpoint, patience: Patience) -> pb.Welcome:
+        self.link = Link(endpoint, patience)
+        self._cleanup.callback(self.link.close)
+        welcome = self.link.receive()
+        assert isinstance(welcome, pb.Welcome)
+        return welcome
+
+    def _prepare(self, welcome: pb.Welcome) -> tuple[pb.Layout, int]:
+        site, optimizers = self.site, [innermost(each) for each in self.site.optimizers]
+        self._weights = Weights(site.model, [*welcome.private, *site.private])
+        corrected = welcome.controls or ALGORITHMS[welcome.algorithm].correction == "proximal"
+        check_optimizers(optimizers, self._weights, corrected)
+        self._size = self._weights.layout.nbytes
+        self._local = LocalState(optimizers, self._weights.private)
+        self._steps = Steps(optimizers, self._weights, self._after_step)
+        self._cleanup.callback(self._steps.remove)
+        self._cleanup.callback(self.keep_final_weights)
+        return self._weights.layout.message, site.examples
+
+    def _read_state(self, run_id: str, name: str) -> dict[str, object] | None:
+        if self.site.state_dir is None or self._exchange is None:
+            return None
+        self._local.require_saveable()
+        self._saved = SavedState(self.site.state_dir, run_id, name)
+        if (state := self._saved.load()) is None:
+            return None
+        self._exchange.restore(state.pop("exchange"))
+        return state
+
+    # Each round
+
+    def _after_step(self) -> None:
+        if self._log_is_spoiled:  # The loop has since logged the loss that diverged.
+            self._log_is_spoiled = False
+            self.log.take()
+        if self.finished:
+            if self._steps.calls == 1:
+                logger.warning("training has finished; steps are undone until the run is closed")
+            self.keep_final_weights()
         elif self._round_is_done():
             self._answer()
             self._await_round()
+        elif self._is_interrupted():
+            self.log.take()
+            self._await_round()
 
     def _round_is_done(self) -> bool:
-        if self.plan.seconds:
-            return time.monotonic() - self._began >= self.plan.seconds
-        return self.steps.count >= self.plan.local_steps
+        plan, steps = self.plan, self._steps
+        if plan.seconds:
+            due = self._ranks.agree(time.monotonic() - self._began >= plan.seconds)
+            return due and steps.settle() > 0
+        return steps.at_most >= plan.local_steps and steps.settle() >= plan.local_steps
+
+    def _is_interrupted(self) -> bool:
+        if self._ranks.size > 1 and self._steps.calls % RANKS_CHECK_EVERY:
+            return False
+        return self._ranks.agree(self.link is not None and self.link.interrupted)
 
     def _answer(self) -> None:
-        report, steps = self._report, self.steps
-        report.steps, report.step_sum, report.plain_sgd = steps.count, steps.step_sum, steps.plain
-        report.metrics.extend(self.log.take())
-        report.compute_seconds = time.monotonic() - self._began
-        change = (
-            self._control.change(steps.mean_gradient()) if self.plan.exchange_controls else None
-        )
-        outgoing = self._encoder.update(change)
-        if change is not None:
-            self._control.sent(change)
-        self._answered_round = self.plan.round
-        self.link.answer(report, outgoing)
+        logged = self._ranks.each(self._capture)
+        if exchange := self._exchange:
+            report, steps = exchange.report, self._steps
+            report.steps, report.step_sum = steps.settle(), steps.step_sum
+            report.plain_sgd = steps.plain
+            report.metrics.extend(mean_of(logged))
+            report.compute_seconds = time.monotonic() - self._began
+            exchange.send_update(steps.mean_gradient() if self.plan.exchange_controls else None)
+
+    def _capture(self) -> dict[str, float]:
+        if self._exchange:
+            self._weights.capture()
+        return self.log.take()
 
     def _await_round(self) -> None:
         """Block until there are steps to take, or the run has finished."""
+        exchange = self._exchange
         while True:
-            match self.link.receive():
-                case pb.Rejected() as rejected:
-                    logger.warning(
-                        "round %d left out our update: %s", self.plan.round, rejected.reason
-                    )
-                    if rejected.diverged:
-                        self.site.optimizer.state.clear()
-                case pb.Start() as start if start.plan.round == 0:
-                    self.link.answer(pb.Report(ticket=start.ticket), self._encoder.initial())
-                case pb.Start() as start:
-                    self._begin(start)
-                    if not start.plan.final:
-                        return
-                    self.link.answer(self._report, None)
-                case pb.End():
-                    self.finished = True
-                    return
+            order = self._ranks.first(lambda: exchange.next_order() if exchange else Order(None))
+            if order.plan is None:
+                self.finished = True
+                return
+            self._begin(order.plan, order.diverged)
+            if not order.plan.final:
+                return
+            if exchange:
+                exchange.link.answer(exchange.report, None)
 
-    def _begin(self, start: pb.Start) -> None:
-        plan = self.plan = start.plan
-        layout, data = self.weights.layout, self.replica.data
-        self._report = pb.Report(ticket=start.ticket, download_seconds=self.replica.seconds)
-        if start.counted_round != self._answered_round:
-            self._encoder.residual.zero_()  # It belongs to an update that did not count.
-            self._answered_round = start.counted_round
-
-        shift = self._settle_controls(
-            start, lambda: layout.parameter_vector(data) - self.weights.parameter_vector()
-        )
-        self.weights.load(data)
-        if self._saved:
-            self._save(self._saved)
+    def _begin(self, plan: pb.Plan, diverged: bool) -> None:
+        self.plan = plan
+        if self._ranks.size > 1:
+            self._ranks.broadcast(self._data[: self._size])
+        self._weights.load(self._data)
+        if diverged:
+            self._local.roll_back()
+            self._log_is_spoiled = True
+        self._local.mark()
+        if self.site.state_dir:
+            self._ranks.first(self._save)
         if plan.evaluate and self.site.evaluate:
-            self._report.evaluation.extend(evaluate_model(self.site.model, self.site.evaluate))
-            self._report.evaluation_examples = self.site.evaluation_examples
-        if plan.final:
-            self.steps.begin()
+            self._evaluate(self.site.evaluate)
+        if plan.final or plan.correction == pb.Plan.NONE:
+            self._steps.begin()
         elif plan.correction == pb.Plan.PROXIMAL:
-            self.steps.begin(proximal=(plan.proximal, layout.parameter_vector(data)))
+            self._steps.begin(self._weights.layout.parameter_vector(self._data), plan.proximal)
         else:
-            self.steps.begin(shift, sum_gradients=plan.exchange_controls)
+            self._steps.begin(self._shift(), 0.0, plan.exchange_controls and self._ranks.leads)
         self._began = time.monotonic()
 
-    def _settle_controls(self, start: pb.Start, pull: Callable[[], Tensor]) -> Tensor | None:
-        if start.plan.correction != pb.Plan.CONTROL:
-            self._control = ControlVariate()
-            return None
-        mean = self.weights.layout.control_vector(self.replica.data)
-        shift = self._control.begin(start, mean, pull)
-        self._report.control_lost = self._control.lost
-        self._report.correction_norm_squared = shift.dot(shift).item()
+    def _shift(self) -> torch.Tensor:
+        layout, shift = self._weights.layout, None
+        if self._exchange:
+            shift, self._exchange.shift = self._exchange.shift, None
+        if shift is None:
+            shift = torch.empty(layout.parameter_count, dtype=layout.working_dtype, device="cpu")
+        self._ranks.broadcast(shift)
         return shift
 
-    def _save(self, saved: SavedState) -> None:
-        state = {
-            "optimizer": self.site.optimizer.state_dict(),
-            "private": {name: tensor.detach() for name, tensor in self.weights.private.items()},
-            "control": self._control.own,
-            "control_round": self._control.round,
-            "residual": self._encoder.residual,
-            "answered_round": self._answered_round,
-        }
-        saved.save(state)
+    def _evaluate(self, evaluate: Evaluate) -> None:
+        own = evaluate_model(self.site.model, evaluate)
+        # An `evaluate` that called `model.train()` has moved the BatchNorm statistics.
+        self._weights.load(self._data)
+        found = self._ranks.each(lambda: own)
+        if exchange := self._exchange:
+            exchange.report.evaluation.extend(mean_of(found))
+            exchange.report.evaluation_examples = self.site.evaluation_examples
 
-    def _restore(self, saved: SavedState) -> None:
-        if (state := saved.load()) is None:
-            return
-        self.site.optimizer.load_state_dict(state["optimizer"])
-        for name, tensor in self.weights.private.items():
-            tensor.detach().copy_(state["private"][name])
-        self._control = ControlVariate(state["control"], state["control_round"])
-        self._encoder.residual.copy_(state["residual"])
-        self._answered_round = state["answered_round"]
+    def _save(self) -> None:
+        if self._saved and self._exchange:
+            self._saved.save(self._local.state() | {"exchange": self._exchange.state()})

@@ -5,18 +5,19 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Self, SupportsFloat, TypeVar
+from typing import Self, SupportsFloat, TypeVar, cast
 
-from torch import nn
+from torch import distributed, nn
 from torch.optim import Optimizer
+from torch.utils.data import DistributedSampler
 
 from localsgd_client.endpoint import Endpoint
-from localsgd_client.link import Link, Patience
+from localsgd_client.link import Patience
 from localsgd_client.metrics import Evaluate
 from localsgd_client.participant import Participant, Site
+from localsgd_client.ranks import ranks_of
 from localsgd_common.errors import DataError, SettingsError
 from localsgd_common.limits import MAX_EXAMPLES
-from localsgd_protos import training_pb2 as pb
 
 Batch = TypeVar("Batch")
 
@@ -49,38 +50,40 @@ class Run:
     @property
     def transfer(self) -> tuple[str, int, int] | None:
         """The direction, bytes done and bytes in all of a transfer under way."""
-        return self._participant.link.transfer
+        link = self._participant.link
+        return link.transfer if link else None
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
-        """Cycle through `loader` until training ends."""
-        again = False
+        """Cycle through `loader` until training ends. A distributed sampler is told each epoch."""
+        sampler, epoch = getattr(loader, "sampler", None), 0
         while not self.finished:
+            if epoch and isinstance(sampler, DistributedSampler):
+                sampler.set_epoch(sampler.epoch + 1)
             empty = True
             for batch in loader:
                 empty = False
                 yield batch
                 if self.finished:
-                    return
+                    break
             if empty:
                 raise DataError(
                     "the loader can be read only once; give a DataLoader or a list, not a generator"
-                    if again
+                    if epoch
                     else "the loader gives no batches"
                 )
-            again = True
+            epoch += 1
+        self._participant.keep_final_weights()
 
     def log(self, **metrics: SupportsFloat) -> None:
-        """Report numbers such as the loss. The coordinator gets each one's mean over the round."""
+        """Report numbers such as the loss. The coordinator gets each one's mean over the round.
+
+        A round ends inside `optimizer.step()`, so what is logged after that counts in the next.
+        """
         for name, value in metrics.items():
             self._participant.log.add(name, value)
 
     def close(self) -> None:
-        participant = self._participant
-        participant.steps.remove()
-        participant.link.close()
-        if participant.finished and participant.steps.count:
-            # The loop ran on to the end of its epoch.
-            participant.weights.load(participant.replica.data)
+        self._participant.close()
 
     def __enter__(self) -> Self:
         return self
@@ -97,7 +100,7 @@ class Run:
 def join(
     target: str | os.PathLike[str],
     model: nn.Module,
-    optimizer: Optimizer,
+    optimizer: Optimizer | Sequence[Optimizer],
     *,
     examples: int,
     name: str | None = None,
@@ -106,6 +109,7 @@ def join(
     evaluation_examples: int | None = None,
     private: Sequence[str] = (),
     state_dir: str | os.PathLike[str] | None = None,
+    process_group: "distributed.ProcessGroup | None" = None,
     connect_timeout: float = 60.0,
     reconnect_timeout: float = 24 * 3600.0,
 ) -> Run:
@@ -115,35 +119,36 @@ def join(
 
     Args:
         target: An invite file; or HOST:PORT, with `name` and `insecure`.
+        optimizer: One optimizer; or a list, in the order in which the loop steps them.
         examples: How many training examples this client has, which sets its weight.
         evaluate: Takes the global model and returns a dict of metrics on held-out data.
         evaluation_examples: The weight of those metrics. Default: `examples`.
         private: Name patterns, such as `head.*`, of tensors that never leave this client.
         state_dir: A folder in which optimizer and algorithm state outlive a restart.
+        process_group: The ranks that are this one client. Default: those of a DDP `model`.
         connect_timeout: Seconds to wait for a coordinator that is not up yet.
         reconnect_timeout: Seconds to wait for one that has gone away.
     """
     endpoint = Endpoint.parse(target, name, insecure)
+    optimizers = tuple(optimizer) if isinstance(optimizer, list | tuple) else (optimizer,)
     site = Site(
         model,
-        optimizer,
+        cast(tuple[Optimizer, ...], optimizers),
         _count("examples", examples),
         evaluate,
         0 if evaluation_examples is None else _count("evaluation_examples", evaluation_examples),
         (private,) if isinstance(private, str) else tuple(private),
         Path(state_dir) if state_dir else None,
     )
-    link = Link(endpoint, Patience(connect_timeout, reconnect_timeout))
-    run = None
+    if not optimizers:
+        raise SettingsError("`optimizer` is an empty list")
+    participant = Participant(site, ranks_of(model, process_group))
     try:
-        welcome = link.receive()
-        assert isinstance(welcome, pb.Welcome)
-        run = Run(participant := Participant(site, link, welcome))
-        participant.join()
+        participant.join(endpoint, Patience(connect_timeout, reconnect_timeout))
     except BaseException:
-        (run or link).close()
+        participant.close()
         raise
-    return run
+    return Run(participant)
 
 
 def _count(name: str, value: int) -> int:

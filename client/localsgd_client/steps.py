@@ -1,101 +1,156 @@
-"""Hooks on the user's optimizer, which count its steps and correct its gradients."""
+"""Hooks on the user's optimizers, which count their steps and correct their gradients."""
 
-from collections.abc import Callable
+import inspect
+import traceback
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch.optim import LBFGS, Optimizer
 
+from localsgd_client.correction import Correction
+from localsgd_client.optimizers import Rate, held_parameters, plain_rate, rates, step_reach
 from localsgd_client.weights import Weights
+from localsgd_common.errors import ModelError
 
-
-def plain_rate(optimizer: Optimizer) -> float:
-    """Return the learning rate if a step is exactly x −= rate · gradient, and otherwise 0."""
-    if type(optimizer) is not SGD:
-        return 0.0
-    groups = optimizer.param_groups
-    rate = groups[0]["lr"]
-    plain = all(g["lr"] == rate and not g["momentum"] and not g["maximize"] for g in groups)
-    return float(rate) if plain else 0.0
+Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Steps:
-    """One round's steps. `after_step` is called after each."""
+    """One round's steps. Those of the last optimizer count, and `after_step` follows each."""
 
     def __init__(
-        self, optimizer: Optimizer, weights: Weights, after_step: Callable[[], None]
+        self, optimizers: Sequence[Optimizer], weights: Weights, after_step: Callable[[], None]
     ) -> None:
-        self._optimizer = optimizer
+        self._optimizers = optimizers
         self._weights = weights
         self._after_step = after_step
-        self._handles = [
-            optimizer.register_step_pre_hook(self._before),
-            optimizer.register_step_post_hook(self._after),
-        ]
+        self._correction: Correction | None = None
+        self._depth = 0
+        self._scale: Tensor | None = None
         self.begin()
+        for optimizer in optimizers:
+            for hook in optimizer._optimizer_step_post_hooks.values():
+                if isinstance(getattr(inspect.unwrap(hook), "__self__", None), Steps):
+                    raise ModelError("this optimizer is already in a run; close that one first")
+        # A compiled step must call these, not trace them.
+        before, after = map(torch.compiler.disable, (self._before, self._after))
+        self._handles = [each.register_step_pre_hook(before) for each in optimizers]
+        self._handles += [each.register_step_post_hook(after) for each in optimizers]
 
     def begin(
-        self,
-        shift: Tensor | None = None,
-        proximal: tuple[float, Tensor] | None = None,
-        *,
-        sum_gradients: bool = False,
+        self, vector: Tensor | None = None, proximal: float = 0.0, sum_gradients: bool = False
     ) -> None:
-        """Start a round in which gradient += `shift`, or += μ(y − x) for a `proximal` (μ, x)."""
-        self.count = 0
+        """Start a round in which gradient += `vector`, or += `proximal` · (weights − `vector`)."""
+        self.calls = 0
+        """Steps asked for, with those that a gradient scaler made the optimizer skip."""
+        self._count = 0
         self.step_sum = 0.0
-        self.plain = True
-        self._parameters: list[Tensor] = []
-        self._terms: list[Tensor] = []
-        self._sums: list[Tensor] = []
-        self._proximal, vector = proximal or (0.0, shift)
-        if vector is None:
-            return
-        stepped = {id(p) for group in self._optimizer.param_groups for p in group["params"]}
-        terms = self._weights.layout.split(vector)
-        for parameter, term in zip(self._weights.parameters(), terms, strict=True):
-            if id(parameter) in stepped:
-                self._parameters.append(parameter)
-                self._terms.append(term.to(parameter))
-                if sum_gradients:
-                    self._sums.append(torch.zeros_like(parameter, dtype=vector.dtype))
+        self.plain = len(self._optimizers) == 1
+        self._unsettled: list[tuple[Tensor | None, list[Rate]]] = []
+        self._correcting = vector is not None
+        if vector is not None:
+            self._correction = self._correction or Correction(self._optimizers, self._weights)
+            self._correction.begin(vector, proximal, sum_gradients)
+        for optimizer in self._optimizers:
+            if isinstance(optimizer, LBFGS):
+                # It would take the jump to the average for curvature of the loss.
+                optimizer.state.clear()
+
+    def settle(self) -> int:
+        """Return how many steps were taken, and total `step_sum`. This may wait for a GPU."""
+        for overflow, at in self._unsettled:
+            if overflow is None or not overflow.item():
+                self._tally(at)
+        self._unsettled.clear()
+        return self._count
+
+    @property
+    def at_most(self) -> int:
+        """What `settle` would return if no step has been skipped since the last call."""
+        return self._count + len(self._unsettled)
 
     def mean_gradient(self) -> Tensor:
-        """Return the mean of the round's gradients before correction, as one vector."""
-        layout = self._weights.layout
-        vector = torch.zeros(layout.parameter_count, dtype=layout.working_dtype)
-        sums = {id(p): total for p, total in zip(self._parameters, self._sums, strict=True)}
-        for parameter, part in zip(self._weights.parameters(), layout.split(vector), strict=True):
-            if id(parameter) in sums:
-                part.copy_(sums[id(parameter)])
-        return vector.div_(self.count)
+        assert self._correction is not None
+        return self._correction.mean_gradient(self._count)
 
     def remove(self) -> None:
         for handle in self._handles:
             handle.remove()
+        self._correction = None
 
-    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        if not self._parameters:
-            return
-        with torch.no_grad():
-            for parameter in self._parameters:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
-            gradients = [p.grad for p in self._parameters if p.grad is not None]
-            if self._sums:
-                torch._foreach_add_(self._sums, gradients)
-            if self._proximal:
-                pull = torch._foreach_sub(self._parameters, self._terms)
-                torch._foreach_add_(gradients, pull, alpha=self._proximal)
-            else:
-                torch._foreach_add_(gradients, self._terms)
+    def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Call | None:
+        # Hooks fire again when a subclass calls its parent's `step`. The stack tells that from a
+        # step that raised.
+        self._depth = self._depth + 1 if self._depth and _steps_under_way(optimizer) > 1 else 1
+        if self._depth > 1 or not self._correcting:
+            return None
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._corrected(args[1], optimizer), *args[2:]), kwargs
+        if kwargs.get("closure") is not None:
+            return args, kwargs | {"closure": self._corrected(kwargs["closure"], optimizer)}
+        self._correct(optimizer, first=True)
+        return None
+
+    def _corrected(self, closure: Callable[[], Any], optimizer: Optimizer) -> Callable[[], Any]:
+        """Backward runs inside a closure, so the correction must follow it there."""
+        first_term: float | None = None
+
+        def corrected() -> Any:
+            nonlocal first_term
+            loss = closure()
+            self._correct(optimizer, first=first_term is None)
+            searches = isinstance(optimizer, LBFGS) and loss is not None
+            term = self._correction.loss(optimizer) if searches and self._correction else 0.0
+            if first_term is None:
+                # Only differences matter, so `step` can still return the user's own loss.
+                first_term = term
+            return loss + (term - first_term) if searches else loss
+
+        return corrected
+
+    def _correct(self, optimizer: Optimizer, *, first: bool) -> None:
+        assert self._correction is not None
+        if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+            # A fused optimizer unscales by itself. Doing it here first keeps one correction for
+            # all, and keeps it from overflowing in float16.
+            for parameter in held_parameters(optimizer):
+                if parameter.grad is not None:
+                    parameter.grad.div_(scale.to(parameter.device).reshape(()))
+            self._scale, optimizer.grad_scale = scale, None  # type: ignore[attr-defined]
+        self._correction.apply(optimizer, first=first, overflow=_overflow(optimizer))
 
     def _after(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        self.count += 1
-        if type(optimizer) is SGD:
-            group = optimizer.param_groups[0]
-            carried = (1 - group["dampening"]) / (1 - group["momentum"]) if group["momentum"] else 1
-            self.step_sum += float(group["lr"]) * carried
-        self.plain = self.plain and plain_rate(optimizer) > 0
+        self._depth = max(self._depth - 1, 0)
+        if self._depth and _steps_under_way(optimizer) > 1:
+            return
+        if self._scale is not None:
+            optimizer.grad_scale, self._scale = self._scale, None  # type: ignore[attr-defined]
+        if optimizer is not self._optimizers[-1]:
+            return
+        self.calls += 1
+        overflow, at = _overflow(optimizer), rates(optimizer)
+        if overflow is None and not any(isinstance(rate, Tensor) for rate in at):
+            self._tally(at)
+        else:  # Reading these now would make the host wait for the device at every step.
+            self._unsettled.append((overflow, at))
         self._after_step()
+
+    def _tally(self, at: list[Rate]) -> None:
+        optimizer = self._optimizers[-1]
+        self._count += 1
+        self.step_sum += step_reach(optimizer, at)
+        self.plain = self.plain and plain_rate(optimizer, at) > 0
+
+
+def _overflow(optimizer: Optimizer) -> Tensor | None:
+    """A gradient scaler sets this on a fused optimizer, which skips the step if it is not 0."""
+    found = getattr(optimizer, "found_inf", None)
+    return found if isinstance(found, Tensor) else None
+
+
+def _steps_under_way(optimizer: Optimizer) -> int:
+    hooked = type(optimizer).step.__code__
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return sum(f.f_code is hooked and f.f_locals.get("self") is optimizer for f in frames)

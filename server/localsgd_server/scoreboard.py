@@ -10,8 +10,20 @@ from localsgd_protos import training_pb2 as pb
 from localsgd_server.diagnostics import as_metrics, weighted_means
 
 _LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|entropy|(\b|_)(r?mse|mae|mape|nll|ppl|wer|cer|err|brier)(\b|_)", re.I
+    r"loss|error|perplexity|entropy|(\b|_)(r?mse|mae|mape|nll|ppl|wer|cer|err|brier|gap)(\b|_)",
+    re.I,
 )
+
+
+def metric_sign(metric: str, settings: Settings) -> int:
+    """Return 1 if the metric that picks the best model should rise, and −1 if it should fall."""
+    if settings.metric_mode:
+        return 1 if settings.metric_mode == "max" else -1
+    return _usual_sign(metric)
+
+
+def _usual_sign(metric: str) -> int:
+    return -1 if _LOWER_IS_BETTER.search(metric) else 1
 
 
 class Scoreboard:
@@ -37,6 +49,7 @@ class Scoreboard:
         equal = self.settings.weighting == "equal"
         weights = [1 if equal else reports[n].evaluation_examples or examples[n] for n in clients]
         metrics = weighted_means(list(clients.values()), weights)
+        self.metric = self.metric or next(iter(metrics), None)
         worst = {}
         for metric in metrics:
             values = {
@@ -62,10 +75,22 @@ class Scoreboard:
             return evaluation
         return Evaluation(
             round=evaluation.round,
-            metrics=evaluation.metrics | earlier.metrics,
+            # The earlier ones stay first, because the first of all is the default `metric`.
+            metrics=earlier.metrics | evaluation.metrics | earlier.metrics,
             clients=evaluation.clients | earlier.clients,
             worst=evaluation.worst | earlier.worst,
         )
+
+    def unmet(self) -> str | None:
+        """Say so if the settings wait for a metric that no evaluation so far has held."""
+        settings = self.settings
+        if settings.metric and self.metrics and settings.metric not in self.metrics:
+            known = ", ".join(f"`{name}`" for name in self.metrics)
+            return f"`metric` is `{settings.metric}`, but the evaluations hold only {known}"
+        wanted = settings.metric or settings.patience or settings.stop_at is not None
+        if wanted and not self.metrics:
+            return "`metric`, `patience` and `stop_at` need clients that give `join` an `evaluate`"
+        return None
 
     def is_best(self, evaluation: Evaluation) -> bool:
         score = self._score(evaluation)
@@ -94,9 +119,7 @@ class Scoreboard:
     def _score(self, evaluation: Evaluation) -> float | None:
         metric = self.metric or next(iter(evaluation.metrics), "")
         value = evaluation.metrics.get(metric)
-        return None if value is None else self._sign(metric) * value
+        return None if value is None else metric_sign(metric, self.settings) * value
 
     def _sign(self, metric: str) -> int:
-        if self.settings.metric_mode and self.metric in (metric, None):
-            return 1 if self.settings.metric_mode == "max" else -1
-        return -1 if _LOWER_IS_BETTER.search(metric) else 1
+        return metric_sign(metric, self.settings) if metric == self.metric else _usual_sign(metric)
