@@ -55,6 +55,8 @@ class AccessFolder:
                 self._database = self._open_database()
                 if not self.identity_file.exists():
                     write_private(self.identity_file, new_identity())
+                    # A copy without the key, for proxies and health checkers.
+                    write_private(self.path / "authority.pem", self.authority().encode())
                 if not self.token_file.exists():
                     write_private(self.token_file, secrets.token_hex(32).encode() + b"\n")
 
