@@ -51,7 +51,7 @@ def time_system(system: str, case: Case, peers: Path) -> launch.Timing:
             return launch.time_nvflare(case, peers / "nvflare/bin/python")
         case "floor":
             return launch.time_streams(case, sys.executable, "systems.bare_grpc")
-    return launch.time_ours(case, tls=system == "tls")
+    return launch.time_ours(case, insecure=system == "ours")
 
 
 def print_case(case: Case, systems: list[str], peers: Path) -> None:

@@ -8,10 +8,13 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from localsgd_common.status import RoundRecord
+from localsgd_server.access import create_invite
+from localsgd_server.history import History
 from processes import HOST, LOCALSGD, Processes, free_ports
 from systems.case import Case
 
@@ -90,21 +93,39 @@ def server_command(case: Case, address: str, settings: Mapping[str, object]) -> 
 def invite(processes: Processes, names: list[str], address: str) -> list[str]:
     """Write an invite for each name, and return their paths."""
     for name in names:
-        command = ["invite", name, "--dir", "run", "--address", address, "--out", f"{name}.invite"]
-        processes.run("invite", LOCALSGD, *command)
+        path = processes.folder / f"{name}.invite"
+        create_invite(processes.folder / "run", name, address, out=path)
     return [f"{name}.invite" for name in names]
 
 
-def time_ours(case: Case, tls: bool = False, **settings: object) -> Timing:
+def run_ours(
+    case: Case,
+    processes: Processes,
+    settings: Mapping[str, object],
+    host: str = HOST,
+    prefixes: Mapping[str, Sequence[str]] | None = None,
+) -> Timing:
+    """Train to the end. A client named in `prefixes` is started through that command."""
+    (port,) = free_ports(1)
+    address, names = f"{host}:{port}", client_names(case)
+    insecure = settings.get("insecure")
+    targets = [address] * case.clients if insecure else invite(processes, names, address)
+    launched = time.time()
+    processes.start("server", *server_command(case, address, settings))
+    for index, name in enumerate(names):
+        prefix = (prefixes or {}).get(name, ())
+        processes.start(name, *prefix, *OUR_CLIENT, "client", index, targets[index])
+    return collect(case, processes, launched, names)
+
+
+def time_ours(case: Case, **settings: object) -> Timing:
     with processes_for(case) as processes:
-        (port,) = free_ports(1)
-        address, names = f"{HOST}:{port}", client_names(case)
-        targets = invite(processes, names, address) if tls else [address] * case.clients
-        launched = time.time()
-        processes.start("server", *server_command(case, address, {"insecure": not tls, **settings}))
-        for index, name in enumerate(names):
-            processes.start(name, *OUR_CLIENT, "client", index, targets[index])
-        return collect(case, processes, launched, names)
+        return run_ours(case, processes, settings)
+
+
+def stored_rounds(processes: Processes) -> list[RoundRecord]:
+    with contextlib.closing(History(processes.folder / "run")) as history:
+        return history.rounds()
 
 
 def memory_without_us(case: Case) -> float:
