@@ -44,6 +44,9 @@ class Checkpoints:
 
     def save(self, round: int, state: Mapping[str, Any]) -> None:
         """Return once the round is on disk."""
+        # A file that someone has deleted would go on taking writes, and keep none of them.
+        if any(os.fstat(each.file.fileno()).st_nlink == 0 for each in self._writers.values()):
+            self.close()
         if (slot := round % SLOTS) not in self._writers:
             self._writers[slot] = _Writer(self.folder / f"{slot}.safetensors")
         self._writers[slot].write(round, state)

@@ -11,8 +11,7 @@ from localsgd_common.framing import Framings
 from localsgd_common.layout import Layout
 from localsgd_common.limits import MAX_CLIENTS, MAX_EXAMPLES
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.intake import Intake
-from localsgd_server.intake import Request as Request
+from localsgd_server.intake import Intake, Request
 from localsgd_server.journal import Journal
 from localsgd_server.learner import framings_for
 from localsgd_server.model_files import initial_weights
@@ -38,9 +37,6 @@ class Desk:
         """Set once the run is over, for those who join or answer after that."""
         self.intake = Intake(rounds, journal, directory, wake)
         self._wake = wake
-        i = self.intake  # MOVED
-        self.begin_upload, self.add_chunk, self.reject = i.begin, i.add_chunk, i.reject  # MOVED
-        self.updates, self.close = i.updates, i.close  # MOVED
 
     # Coming and going
 
@@ -144,7 +140,3 @@ class Desk:
             if self.request and peer.ticket != self.request.ticket:
                 self.request.send(peer)
             peer.stream.end(ending.cause, ending.reason)
-
-    @property
-    def reports(self) -> dict[str, pb.Report]:  # MOVED
-        return self.intake.reports
