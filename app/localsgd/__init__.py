@@ -16,12 +16,15 @@ from localsgd_common.errors import (
 )
 
 if TYPE_CHECKING:
+    from localsgd.coordination import Round, coordinate
     from localsgd.simulation import Problem, simulate
     from localsgd_client.nocode.predictor import load_model
     from localsgd_client.run import Run, join
 
 # These import torch, which takes seconds, and `localsgd status` has no need of it.
 _LAZY = {
+    "Round": "localsgd.coordination",
+    "coordinate": "localsgd.coordination",
     "Problem": "localsgd.simulation",
     "simulate": "localsgd.simulation",
     "Run": "localsgd_client.run",
@@ -37,10 +40,12 @@ __all__ = [
     "NetworkError",
     "Problem",
     "ProtocolError",
+    "Round",
     "Run",
     "RunFailedError",
     "SettingsError",
     "StorageError",
+    "coordinate",
     "join",
     "load_model",
     "simulate",
