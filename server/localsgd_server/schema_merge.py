@@ -125,7 +125,26 @@ def differences(site: str, summary: Summary, card: ModelCard) -> list[str]:
             f"the model leaves out {_names(unused)} of {site}: it needs columns that most sites "
             "have, that vary, and that are not identifiers, dates or free text"
         )
+    if narrow := _narrow(summary, card):
+        notes.append(
+            f"{_names(narrow)} of {site} vary far less than the other sites': "
+            "check that all use the same units"
+        )
     return notes
+
+
+def _narrow(summary: Summary, card: ModelCard) -> list[str]:
+    scalings = {column_key(feature.name): feature.scaling for feature in card.features}
+    pairs = [(c.name, c.moments, scalings.get(column_key(c.name))) for c in summary.columns]
+    if summary.target:
+        pairs.append((summary.target.name, summary.target.moments, card.target_scaling))
+    if summary.images and card.images:
+        pairs.append(("pixels", summary.images.moments, card.images.scaling))
+    return [
+        name
+        for name, own, agreed in pairs
+        if own and agreed and not summary.sparse and 0 < 100 * own.deviation < agreed.scale
+    ]
 
 
 def _lacking(summary: Summary, card: ModelCard) -> list[str]:

@@ -154,6 +154,13 @@ def test_a_site_with_other_columns_does_not_count(tmp_path):
         assert any("carol has no column `ward`" in message for *_, message in run.events)
 
 
+def test_other_units_are_pointed_out(tmp_path):
+    with coordinator(tmp_path) as run:
+        run.offer("years", GOOD)
+        run.offer("days", GOOD | {"age": [365 * age for age in AGES]}).result()
+    assert any("`age` of years" in message and "units" in message for *_, message in run.events)
+
+
 def test_the_schema_survives_a_restart_and_cannot_be_changed(tmp_path):
     with coordinator(tmp_path, clients=1) as run:
         card = run.offer("alice", GOOD).result()

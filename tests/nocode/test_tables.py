@@ -94,6 +94,11 @@ REFUSED = {
     "`price`, data row 3: 'about 15' is not a plain number": CLEAN.replace("15", "about 15"),
     "'70 kg' is not a plain number": "w,y\n70 kg,a\n81 kg,b\n",
     "'inf' is infinite": CLEAN.replace("15", "inf"),
+    "'1.100' may have a decimal mark": "a;b\n"
+    + "".join(f"1.{n};x\n" for n in range(100, 120))
+    + "1,5;x",
+    "'unknown' is not a plain number": "a,b\n"
+    + "".join(f"{n},x\n" + "unknown,x\n" * 2 for n in range(10)),
     "rows of totals": CLEAN + "Total,,1217.125\n",
     "'price' is not a plain number": "town,price\na,1\nb,2\ntown,price\nc,3\n",
 }

@@ -31,6 +31,7 @@ _DATE_OR_TIME = (
     r"^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b|\d\d?\.?[ -]\pL{3,9}\.?[ -]\d\d|\pL{3,9} \d\d?, \d{4}"
     r"|\d\d?:\d\d)"
 )
+_MARKS: tuple[DecimalMark, ...] = (".", ",")
 _FEW_VALUES = 20
 _SAMPLE = 1000
 
@@ -52,13 +53,20 @@ def decimal_mark_shown(columns: list[pa.ChunkedArray]) -> DecimalMark | None:
     marks: set[DecimalMark] = set()
     for cells in columns:
         texts = _tidy(cells[:_SAMPLE].drop_null())
-        point, comma = (_matches(texts, _NUMBER[mark]) for mark in ".,")
-        if (point | comma).sum() > len(texts) / 2:
-            if (point & ~comma).any():
-                marks.add(".")
-            if (comma & ~point).any():
-                marks.add(",")
+        fits = {mark: _matches(texts, _NUMBER[mark]) for mark in _MARKS}
+        if (fits["."] | fits[","]).sum() > len(texts) / 2:
+            for mark, other in zip(_MARKS, reversed(_MARKS), strict=True):
+                telling = fits[mark] & ~fits[other]
+                if telling.any() and not _doubtful(texts, fits, mark).any():
+                    marks.add(mark)
     return marks.pop() if len(marks) == 1 else None
+
+
+def _doubtful(texts: pa.Array, fits: dict[DecimalMark, Mask], mark: DecimalMark) -> Mask:
+    """Find cells such as 1.234 that `mark` would make thousands on the word of a slip or two."""
+    either = fits["."] & fits[","]
+    grouped = either & _matches(texts, "," if mark == "." else r"\.")
+    return grouped & (grouped.sum() > 10 * (fits[mark] & ~either).sum())
 
 
 @dataclass(frozen=True)
@@ -136,6 +144,8 @@ class Column:
         few = np.count_nonzero(counts) <= _FEW_VALUES
         if counts[numeric].sum() > counts.sum() / 2:  # Unless they are 0, 1, 2 and "3+".
             return "text" if few and counts[~numeric].min() >= MIN_ROWS else "number"
+        if np.count_nonzero(counts[numeric]) >= 10 and np.count_nonzero(~numeric) <= 2:
+            return "number"  # A measurement that is mostly "unknown".
         if counts[_matches(self._texts, _NUMBER_WITH_UNIT)].sum() > counts.sum() / 2:
             repeated = counts[counts >= MIN_ROWS].sum() > counts.sum() / 2  # As "9th" would be.
             return "text" if few and repeated else "number"
@@ -174,13 +184,13 @@ class Column:
         return marked | _matches(self._texts, _NO_NUMBER)
 
     @cached_property
-    def _fits(self) -> dict[str, Mask]:
+    def _fits(self) -> dict[DecimalMark, Mask]:
         """Which distinct cells can be read with each decimal mark."""
-        return {mark: _matches(self._texts, _NUMBER[mark]) | self._blank for mark in ".,"}
+        return {mark: _matches(self._texts, _NUMBER[mark]) | self._blank for mark in _MARKS}
 
     def _parse(self) -> Numbers:
         codes, fits = self._distinct[0], self._fits
-        marks = [mark for mark in ".," if fits[mark].all()]
+        marks = [mark for mark in _MARKS if fits[mark].all()]
         if not marks:
             nearest = max(fits.values(), key=lambda fit: int(fit[codes].sum()))
             raise self._error(
@@ -189,15 +199,17 @@ class Column:
                 "--categorical if the column holds categories, or --ignore",
             )
         texts = pc.if_else(self._blank, "nan", self._texts)
-        if len(marks) == 2 and not self._notation.decimal:
-            unclear = _matches(texts, "," if self._default_mark else "[.,]")
+        mark = marks[0] if len(marks) == 1 else self._default_mark or "."
+        if not self._notation.decimal:
+            unclear = _doubtful(texts, fits, mark)
+            if len(marks) == 2 and self._notation.semicolons:
+                unclear |= _doubtful(texts, fits, ",")
             if unclear.any():
                 raise self._error(
                     int(unclear[codes].argmax()),
                     "may have a decimal mark or a thousands separator; "
                     "name the file's decimal mark with `--decimal .` or `--decimal ,`",
                 )
-        mark = marks[0] if len(marks) == 1 else self._default_mark or "."
         texts = pc.replace_substring_regex(texts, "[, '’]" if mark == "." else "[. '’]", "")
         values = pc.replace_substring(texts, ",", ".").cast(pa.float64()).to_numpy()
         return np.asarray(values[codes], dtype=np.float64)

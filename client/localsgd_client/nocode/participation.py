@@ -45,6 +45,8 @@ def take_part(
         "training a %s model of `%s` on %d rows, with %d held out",
         *(card.model, card.target, len(training), len(held_out)),
     )
+    if card.classes:
+        _log.info("the sites' classes are %s", ", ".join(card.classes))
     trainer = Trainer(card, recipe, training, device)
     if trainer.extreme_rows:
         _log.warning(

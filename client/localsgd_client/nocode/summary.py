@@ -103,7 +103,7 @@ def _reason_to_withhold(column: Column) -> str | None:
         if (np.diff(numbers) == 1).all():
             return "a row number"
         low, high = numbers.min(), numbers.max()
-        same_length = low >= 1e7 and int(math.log10(low)) == int(math.log10(high))
+        same_length = low >= 1e8 and int(math.log10(low)) == int(math.log10(high))
         if same_length and not (numbers % 1).any() and (numbers % 10).any():
             return "an identifier"
     return None
