@@ -158,7 +158,7 @@ def _read(path: Path) -> tuple[int, State]:
         round, checksum, sizes = _read_header(file)
         data = {name: allocate(size) for name, size in sizes.items()}
         parts = {name: bytes_of(tensor) for name, tensor in data.items()}
-        for part in parts.values():
+        for part in filter(None, parts.values()):
             file.readinto(part)
         # A coordinator killed just before its flush leaves a whole file that is not yet on disk.
         with suppress(OSError):

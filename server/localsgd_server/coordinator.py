@@ -350,6 +350,14 @@ class Coordinator:
         examples = {name: self.desk.peer(name).examples for name in reports}
         if evaluation := self.scoreboard.from_clients(self.committed, reports, examples):
             await self.score(evaluation)
+        assert self.learner is not None
+        due = self.learner.plan.evaluate or self.rounds.final
+        if due and (problem := self.scoreboard.unmet()):
+            if self.rounds.final:
+                self.journal.note("control", None, problem)
+            # A callback, or a client that is not in this round, may still report the metric.
+            elif reports.keys() >= set(self.rounds.roster()) and not self._after_round:
+                raise SettingsError(problem)
 
     async def _write_model(self, name: str) -> None:
         path, card = self.folder.directory / name, self.folder.history.document("model_card")

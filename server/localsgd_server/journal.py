@@ -16,7 +16,7 @@ logger = logging.getLogger("localsgd.server")
 
 RETRY_SECONDS = 1.0
 MAX_UNWRITTEN_EVENTS = 10_000
-STORAGE_ERRORS = (OSError, sqlite3.OperationalError)
+STORAGE_ERRORS = (OSError, sqlite3.DatabaseError)
 _FAULTS = ("lost", "late", "refused", "revoked", "rejected", "storage")
 
 Result = TypeVar("Result")

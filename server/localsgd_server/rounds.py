@@ -244,14 +244,14 @@ class Rounds:
         if self.phase == "gathering":
             joined = len(self.connected())
             return f"waiting for clients: {joined} of {self.settings.clients} have joined"
-        if self.phase == "closed":
-            return f"committing round {self.round}"
         if self.stalled:
             absent = [name for name, member in self.members.items() if not member.expected]
             return (
                 f"round {self.round} needs {self.quorum} updates and has {len(self.reported)}: "
                 f"waiting for {_some(absent) or 'more clients'}"
             )
+        if self.phase == "closed" or not self.awaited:
+            return "saving the final model" if self.final else f"committing round {self.round}"
         what = "the final model" if self.final else f"round {self.round}"
         what = "initial weights" if self.round == 0 else what
         return f"{what}: waiting for {_some(self.awaited)}"

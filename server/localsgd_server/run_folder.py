@@ -3,6 +3,7 @@
 import json
 import secrets
 from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from localsgd_common.errors import SettingsError, StorageError
 from localsgd_common.schema_defaults import nocode_defaults
 from localsgd_common.settings import Settings, parse_settings
 from localsgd_server.history import History
+from localsgd_server.model_files import BEST_MODEL
 
 # These belong to one start, so that leaving `insecure` out turns it off again.
 NOT_REMEMBERED = (
@@ -22,9 +24,11 @@ NOT_REMEMBERED = (
 )  # fmt: skip
 # The saved state, or the clients', means something else under another value of these.
 FIXED = (
-    "algorithm", "weighting", "outer", "compression", "top_k", "seed", "init", "private", "metric",
-    "metric_mode", "target", "model", "task", "l2",
+    "algorithm", "weighting", "outer", "compression", "top_k", "seed", "init", "private",
+    "target", "model", "task", "l2",
 )  # fmt: skip
+# These may be corrected until they have picked a best model.
+PICK_THE_BEST = ("metric", "metric_mode")
 
 
 class Ending(BaseModel):
@@ -53,17 +57,23 @@ class RunFolder:
             raise StorageError(f"another coordinator is using {directory}") from None
         except OSError as error:
             raise StorageError(f"cannot use {directory} for a run: {error.strerror}") from None
-        try:
-            self.history = History(directory, create=True)
+        with ExitStack() as stack:
+            stack.callback(self._lock.release)
+            self.history = stack.enter_context(closing(History(directory, create=True)))
             self.settings = self._merge(given)
-        except BaseException:
-            self._lock.release()
-            raise
-        self.run_id: str = self._read("run_id") or secrets.token_hex(8)
+            self.run_id: str = self._read("run_id") or secrets.token_hex(8)
+            self.close = stack.pop_all().close
 
-    def close(self) -> None:
-        self.history.close()
-        self._lock.release()
+    def require_same_parts(self, **custom: bool) -> None:
+        """The folder cannot hold a user's own functions, only which of them the run began with."""
+        stored = self._read("custom_parts") if self.history.document("layout") else None
+        for part, own in (stored or {}).items():
+            if own != custom[part]:
+                raise SettingsError(
+                    f"the run in {self.directory} was started {'with' if own else 'without'} its "
+                    f"own `{part}` function; resume it the same way"
+                )
+        self.history.put_document("custom_parts", json.dumps(custom))
 
     def remember(self, settings: Settings) -> None:
         """Store the settings in force, which may have been changed through the REST API."""
@@ -95,7 +105,8 @@ class RunFolder:
             return settings
         kept = {key: value for key, value in stored.items() if key not in NOT_REMEMBERED}
         asked = parse_settings(kept | dict(given)).model_dump(mode="json", include=set(given))
-        for key in FIXED:
+        picked = PICK_THE_BEST if (self.directory / BEST_MODEL).exists() else ()
+        for key in (*FIXED, *picked):
             if key in asked and asked[key] != stored[key]:
                 raise SettingsError(
                     f"`{key}` is {stored[key]!r} in {self.directory}, and cannot change to "

@@ -70,14 +70,14 @@ class Served:
         finally:
             training.cancel()
             watcher.cancel()
-            self.store_status()
+            await self.store_status()
         return coordinator.desk.ending is not None
 
-    def store_status(self) -> None:
+    async def store_status(self) -> None:
         self.status, history = self.view.status(), self.view.coordinator.folder.history
         with suppress(*STORAGE_ERRORS):
             history.put_document("status", self.status.model_dump_json())
-            history.flush()
+            await asyncio.to_thread(history.flush)
 
     async def keep_status(self) -> None:
         stored, stored_at = self.status, time.monotonic()
@@ -86,8 +86,8 @@ class Served:
             self.status = self.view.status()
             due = self.status != stored and time.monotonic() > stored_at + 1
             if due or self.status.state != stored.state:
-                self.store_status()
                 stored, stored_at = self.status, time.monotonic()
+                await self.store_status()
 
 
 @asynccontextmanager
@@ -107,7 +107,9 @@ async def serve(
                 require_tensorboard()
             if settings.init and not folder.history.document("layout"):
                 read_model(settings.init)
-            coordinator = Coordinator(folder, parts or CustomParts(), after_round)
+            parts = parts or CustomParts()
+            folder.require_same_parts(aggregate=bool(parts.aggregate), outer=bool(parts.outer))
+            coordinator = Coordinator(folder, parts, after_round)
             stack.callback(coordinator.desk.intake.close)
             stack.callback(coordinator.checkpoints.close)
             view, note = LiveRun(coordinator), coordinator.journal.note
@@ -121,17 +123,18 @@ async def serve(
             if settings.target or settings.model:
                 schema = add_schema_service(server, settings, folder.history, access.identify, note)
                 view.earlier_reason = lambda: schema.waiting_reason
-            url = await stack.enter_async_context(serve_http(view, settings, access.http_token))
-            address = access.bind(server)
-            stack.push_async_callback(_stop, server, coordinator)
             coordinator.load()
             folder.remember(settings)
+            url = await stack.enter_async_context(serve_http(view, settings, access.http_token))
+            address = access.bind(server)
+            # Only a server that has started gives its port back.
+            await server.start()
+            stack.push_async_callback(_stop, server, coordinator)
             served = Served(view, address, url, view.status())
             folder.history.put_document("status", served.status.model_dump_json())
             folder.history.put_document("endpoints", json.dumps({"grpc": address, "http": url}))
         except STORAGE_ERRORS as error:
             raise StorageError(f"cannot open the run in {directory}: {error}") from error
-        await server.start()
         logger.info("clients connect to %s; watch the run at %s", address, url)
 
         chores = [training.expel_revoked(), served.keep_status()]
@@ -144,7 +147,7 @@ async def serve(
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
-            served.store_status()
+            await served.store_status()
 
 
 async def _stop(server: grpc.aio.Server, coordinator: Coordinator) -> None:
