@@ -13,6 +13,7 @@ import statistics
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -77,16 +78,15 @@ def dashboards(port: int) -> Iterator[None]:
                 path = f"/curves?{clients}&rounds_from={points[-1]['round']}"
                 points = json.loads(get(connection, path))["rounds"]
 
-    threads = [threading.Thread(target=dashboard) for _ in range(READERS)]
-    for thread in threads:
-        thread.start()
-    try:
-        loaded.wait()
-        yield
-    finally:
-        stop.set()
-        for thread in threads:
-            thread.join()
+    with ThreadPoolExecutor(READERS) as threads:
+        readers = [threads.submit(dashboard) for _ in range(READERS)]
+        try:
+            loaded.wait()
+            yield
+        finally:
+            stop.set()
+    for reader in readers:
+        reader.result()
 
 
 @contextlib.contextmanager

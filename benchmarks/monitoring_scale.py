@@ -30,11 +30,14 @@ def median_seconds(action: Callable[[], object], repeats: int = 3) -> str:
     return duration(statistics.median(times))
 
 
-def open_dashboard(browser: Browser, url: str) -> None:
+def seconds_until(browser: Browser, url: str) -> list[float]:
+    """By the page's own clock, with an empty cache: until its figures show, and its last chart."""
     with browser.new_context() as context:
         page = context.new_page()
-        page.goto(url)
-        page.wait_for_selector("#local_steps .scatterlayer path", state="attached")
+        page.goto(url, wait_until="commit")
+        shown = "selector => document.querySelector(selector) && performance.now() / 1000"
+        selectors = ["#tiles dd", "#local_steps .scatterlayer path"]
+        return [page.wait_for_function(shown, arg=each).json_value() for each in selectors]
 
 
 def time_case(browser: Browser, clients: int, rounds: int) -> dict[str, str]:
@@ -47,7 +50,9 @@ def time_case(browser: Browser, clients: int, rounds: int) -> dict[str, str]:
         url = f"http://{HOST}:{port}"
         processes.start("dashboard", LOCALSGD, "dashboard", "--dir=.", f"--http={HOST}:{port}")
         processes.wait_for_port(port)
-        times = {"Open the dashboard": median_seconds(lambda: open_dashboard(browser, url))}
+        loads = zip(*(seconds_until(browser, url) for _ in range(3)), strict=True)
+        figures, charts = (duration(statistics.median(each)) for each in loads)
+        times = {"Dashboard: figures": figures, "Dashboard: all charts": charts}
         for path in PATHS:
             times[f"`GET {path.partition('?')[0]}`"] = median_seconds(
                 lambda path=path: urllib.request.urlopen(url + path).read()

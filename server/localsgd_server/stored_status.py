@@ -50,10 +50,13 @@ def latest_metrics(logged: Metrics, evaluated: Metrics) -> Metrics:
 
 def _catch_up(status: Status, history: History) -> None:
     """The document is written about once a second, and rounds may come faster."""
-    for evaluation in history.evaluations(status.evaluation.round if status.evaluation else -1):
+    (evaluated,) = history.database.execute("SELECT max(round) FROM evaluations").fetchone()
+    for evaluation in history.evaluations((evaluated or 0) - 1):
         status.evaluation = evaluation
     logged: Metrics = {}
     for record in history.rounds(max(history.last_round() - 1, status.round), limit=1):
+        if status.state in ("waiting", "training"):
+            status.state, status.reason = "training", ""  # What it waited for has come.
         status.round = record.round
         status.local_steps = record.local_steps
         status.drift = record.drift

@@ -108,13 +108,16 @@ def test_names_stay_text(tmp_path, open_page):
         expect(page.locator("main img, main .card a")).to_have_count(0)
 
 
-def test_a_thousand_clients_on_a_dark_phone(tmp_path, open_page):
+def test_a_thousand_clients_on_a_remote_dark_phone(tmp_path, open_page, monkeypatch):
+    # The guard then treats this loopback server as one that others can reach.
+    monkeypatch.setattr("localsgd_server.http_guard.is_loopback", lambda host: False)
     run = FakeRun(tmp_path, [f"site-{index}" for index in range(1000)])
     run.train(10)
     run.current.clients[777].state = "lost"
     with serving(run) as url:
         phone = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
-        page = open_page(url, color_scheme="dark", **phone)
+        login = {"username": "anyone", "password": TOKEN}
+        page = open_page(url, color_scheme="dark", http_credentials=login, **phone)
         assert list(curves(page, "training", 10)) == ["overall"]
         expect(page.locator("#clients tbody tr").first).to_contain_text("site-777lost")
         expect(page.locator("#shown")).to_have_text("1 to 15 of 1,000")

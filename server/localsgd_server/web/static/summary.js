@@ -33,7 +33,7 @@ function metricTiles({ metrics, evaluation }) {
   const shown = Object.entries(metrics).sort((a, b) => rank(a) - rank(b)).slice(0, METRIC_TILES);
   return shown.map(([name, value]) => {
     const worst = own(evaluation?.worst, name);
-    const source = evaluated(name) ? "held-out data" : "training data";
+    const source = evaluated(name) ? "held-out data" : name.startsWith("train_") ? "training data" : "";
     const note = worst ? `worst: ${worst.name}, ${number(worst.value)}` : source;
     return tile([name], number(value), note, value === null);
   });
