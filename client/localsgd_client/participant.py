@@ -2,9 +2,15 @@
 
 import contextlib
 import logging
+import os
+import signal
+import sys
+import threading
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -44,6 +50,25 @@ class Site:
     state_dir: Path | None
 
 
+@contextlib.contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM leave the run on its way out, unless the program has a handler of its own."""
+
+    def leave(number: int, frame: object) -> None:
+        sys.exit(128 + number)
+
+    def swap(old: object, new: Any) -> None:
+        in_main = threading.current_thread() is threading.main_thread()
+        if in_main and signal.getsignal(signal.SIGTERM) is old:
+            signal.signal(signal.SIGTERM, new)
+
+    swap(signal.SIG_DFL, leave)
+    try:
+        yield
+    finally:
+        swap(leave, signal.SIG_DFL)
+
+
 class Participant:
     """Each rank of a site has one. Only the first rank's has a link and an exchange."""
 
@@ -59,6 +84,7 @@ class Participant:
         self._began = 0.0
         self._log_is_spoiled = False
         self._cleanup = contextlib.ExitStack()
+        self._cleanup.enter_context(_unwinding_on_sigterm())
         self._cleanup.callback(ranks.close)
 
     def join(self, endpoint: Endpoint, patience: Patience) -> None:
@@ -71,9 +97,10 @@ class Participant:
                 raise ModelError("the ranks of this site hold different models or frozen weights")
             if examples != found[0][1]:
                 raise SettingsError("`examples` is the whole site's, so every rank gives the same")
+        size = self._weights.layout.nbytes
         if self.link:
             self._exchange = Exchange(self.link, welcome, self._weights)
-        self._data = self._exchange.replica.data if self._exchange else allocate(self._size)
+        self._data = self._exchange.replica.data if self._exchange else allocate(size)
         if state := ranks.first(lambda: self._read_state(welcome.run_id, endpoint.name)):
             ranks.each(lambda: self._local.restore(state))
         if exchange := self._exchange:
@@ -94,6 +121,9 @@ class Participant:
         self._cleanup.close()
 
     def _connect(self, endpoint: Endpoint, patience: Patience) -> pb.Welcome:
+        # A DataLoader's workers never use the connection. gRPC's handlers would print a line at
+        # each fork, and are known to crash or hang the child (grpc/grpc#32992, #22624).
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         self.link = Link(endpoint, patience)
         self._cleanup.callback(self.link.close)
         welcome = self.link.receive()
@@ -105,7 +135,6 @@ class Participant:
         self._weights = Weights(site.model, [*welcome.private, *site.private])
         corrected = welcome.controls or ALGORITHMS[welcome.algorithm].correction == "proximal"
         check_optimizers(optimizers, self._weights, corrected)
-        self._size = self._weights.layout.nbytes
         self._local = LocalState(optimizers, self._weights.private)
         self._steps = Steps(optimizers, self._weights, self._after_step)
         self._cleanup.callback(self._steps.remove)
@@ -183,7 +212,7 @@ class Participant:
     def _begin(self, plan: pb.Plan, diverged: bool) -> None:
         self.plan = plan
         if self._ranks.size > 1:
-            self._ranks.broadcast(self._data[: self._size])
+            self._ranks.broadcast(self._data[: self._weights.layout.nbytes])
         self._weights.load(self._data)
         if diverged:
             self._local.roll_back()

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from operator import attrgetter, getitem, is_
+from operator import getitem, is_
 
 import torch
 from torch import Tensor, nn
@@ -22,8 +22,6 @@ from localsgd_common.layout import (
     dtype_name,
 )
 from localsgd_protos import training_pb2 as pb
-
-_marks_of_change = attrgetter("_version", "requires_grad")
 
 
 class Weights:
@@ -126,16 +124,9 @@ class Weights:
             same_modules = False
         if not same_modules:
             raise ModelError("a module or tensor was replaced or removed after `join`")
-        for index in range(self._moving, len(tensors)) if addresses != self._addresses else ():
-            if tensors[index] is not self._tensors[index]:
-                self._frozen_marks[index - self._moving] = None
-        parameters = self.parameters()
-        if not all(map(is_, tensors, parameters)):
-            slot = next(
-                s
-                for s, a, b in zip(self.layout.slots, tensors, parameters)
-                if a is not b  # noqa: B905
-            )
+        if not all(map(is_, tensors, self.parameters())):
+            # The optimizer still holds the old one.
+            slot = self.layout.slots[list(map(is_, tensors, self._tensors)).index(False)]
             raise ModelError(f"`{slot.name}` was replaced after `join`; copy into it instead")
         self._tensors = tensors
         if addresses != self._addresses:
@@ -161,9 +152,10 @@ class Weights:
     def _check_frozen(self) -> None:
         """Hash a frozen tensor only if it may have changed."""
         self._captures += 1
-        frozen = self.frozen()
-        marks: list[object] = list(map(_marks_of_change, frozen))
-        # A write through `.data` leaves no mark, so the first round and ever rarer ones hash all.
+        if not (frozen := self.frozen()):
+            return
+        marks: list[object] = [(tensor._version, tensor.data_ptr()) for tensor in frozen]
+        # A write through `.data` leaves no mark, so a few rounds hash them all.
         thorough = self._captures in (1, 2, 100, 10_000)
         slots = self.layout.slots[self._moving :]
         for slot, tensor, now, then in zip(slots, frozen, marks, self._frozen_marks, strict=True):

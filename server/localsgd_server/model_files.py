@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from localsgd_common.errors import StorageError
-from localsgd_common.layout import FROZEN, Layout, allocate, digest, mismatch
+from localsgd_common.layout import BUFFER, FROZEN, Layout, allocate, digest, mismatch
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.checkpoints import Checkpoints, flush_folder
 from localsgd_server.history import History
@@ -105,7 +105,7 @@ def initial_weights(path: Path, layout: Layout, private: Sequence[str]) -> Tenso
             elif slot.kind == FROZEN:
                 if digest(found[0].to(slot.dtype)) != slot.digest:
                     yield f"`{slot.name}` is frozen at other values"
-            elif not slot.view(data).copy_(found[0]).isfinite().all():
+            elif not _is_sound(slot.view(data).copy_(found[0]), slot.kind):
                 yield f"`{slot.name}` is not finite in the file"
         for name in tensors:
             if not any(fnmatchcase(name, pattern) for pattern in private):
@@ -114,3 +114,7 @@ def initial_weights(path: Path, layout: Layout, private: Sequence[str]) -> Tenso
     if problems := list(fill()):
         raise mismatch(f"this model does not fit the run's `init` file {path.name}", problems)
     return data
+
+
+def _is_sound(values: Tensor, kind: int) -> bool:
+    return not values.isnan().any() if kind == BUFFER else bool(values.isfinite().all())
