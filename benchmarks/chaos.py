@@ -1,7 +1,8 @@
 """Kill coordinators and clients with SIGKILL, and cut connections, at random moments.
 
-    python benchmarks/chaos.py coordinator    # the model must equal an undisturbed run's, bit for bit
+    python benchmarks/chaos.py coordinator    # the model must have an undisturbed run's bits
     python benchmarks/chaos.py clients        # the run must finish, with every client on its model
+    python benchmarks/chaos.py cost           # how long a client that stays dead holds the run up
 
 Each exits with an error if a case fails. The faults are shared out among the cases.
 """
@@ -111,13 +112,28 @@ def disturb_clients(case: str, faults: int, dice: random.Random) -> Counter[str]
         return done + Counter({"rounds": len(records), "with a client missing": short})
 
 
+def cost_of_a_death() -> float:
+    """Return the seconds from a client's death until ten more rounds are done."""
+    with Forks() as forks:
+        run = PacedRun(forks, {"rounds": 10**6})
+        run.start()
+        run.reach(10)
+        began = time.monotonic()
+        forks.kill(run.names[-1])
+        run.reach(run.pace.reached.value + 10)
+        return time.monotonic() - began
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("victim", choices=["coordinator", "clients"])
+    parser.add_argument("victim", choices=["coordinator", "clients", "cost"])
     parser.add_argument("--faults", type=int, default=240)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
+    if arguments.victim == "cost":
+        print(f"A killed client held the run up for {cost_of_a_death():.1f} s.")
+        return
     disturb = kill_coordinators if arguments.victim == "coordinator" else disturb_clients
     outcome = "bit-identical" if arguments.victim == "coordinator" else "finished"
     print_header("Case", "Counts", "Outcome")

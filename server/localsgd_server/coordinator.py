@@ -132,8 +132,11 @@ class Coordinator:
             self.record = RoundRecord.model_validate_json(state["record"])
             self.logged = dict(self.record.metrics)
             history.add_round(self.record)
+        has_best = (self.folder.directory / model_files.BEST_MODEL).exists()
         for evaluation in history.evaluations():
-            self.scoreboard.add(evaluation)
+            # Under a `metric` that has been corrected since, no model was kept for these.
+            if has_best or not self.scoreboard.is_best(evaluation):
+                self.scoreboard.add(evaluation)
         self.desk.framings, self.desk.layout_is_fixed = framings_for(layout, self.settings), True
         self.learner = Learner(self.settings, self.desk.framings, state["published"], self._parts)
         self.learner.restore(state)
