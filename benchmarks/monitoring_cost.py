@@ -131,18 +131,26 @@ def print_slowdown(megabytes: float, stalled: bool, pairs: int, window: float) -
 
 
 def print_latency(megabytes: float, seconds: float) -> None:
-    """Requests are due every 20 ms, and each is timed from then: a stall counts in full."""
-    with training(megabytes) as (port, _):
-        connection = http.client.HTTPConnection(HOST, port)
-        first = json.loads(get(connection, "/status"))["round"]
-        start, latencies = time.perf_counter(), []
-        for index in range(int(seconds / 0.02)):
-            due = start + 0.02 * index
-            time.sleep(max(due - time.perf_counter(), 0))
-            reply = get(connection, "/status")
-            latencies.append(time.perf_counter() - due)
+    """A request is due every 20 ms, from 20 readers in turn. Each is timed from when it was due,
+    so a stall counts in full, and so does the time that the reader itself waits for a core.
+    """
+
+    def read(turn: int) -> list[float]:
+        latencies = []
+        with contextlib.closing(http.client.HTTPConnection(HOST, port)) as connection:
+            connection.connect()
+            for index in range(turn, int(seconds / 0.02), READERS):
+                due = start + 0.02 * index
+                time.sleep(max(due - time.perf_counter(), 0))
+                get(connection, "/status")
+                latencies.append(time.perf_counter() - due)
+        return latencies
+
+    with training(megabytes) as (port, _), ThreadPoolExecutor(READERS) as threads:
+        first, start = fetch(port, "/status")["round"], time.perf_counter() + 0.5
+        latencies = [each for part in threads.map(read, range(READERS)) for each in part]
+        rounds = fetch(port, "/status")["round"] - first
     marks = statistics.quantiles(latencies, n=100)
-    rounds = json.loads(reply)["round"] - first
     times = map(duration, (marks[49], marks[98], max(latencies)))
     print_row(f"4 × {megabytes:g} MB", len(latencies), rounds, *times)
 

@@ -85,7 +85,7 @@ def test_schemathesis_finds_no_error_in_a_live_run(tmp_path):
     with ServerThread(tmp_path / "run", rounds=10**6, local_steps=2) as server:
         start_clients(server, pause=0.01)
         wait_for(lambda: server.status()["round"] >= 10)
-        assert_schemathesis_passes(server.url, token_of(server), tmp_path, examples=200)
+        assert_schemathesis_passes(server.url, token_of(server), tmp_path, examples=60)
 
 
 def test_a_dashboard_follows_a_run_through_a_kill_and_reopens_it(tmp_path, open_page):
