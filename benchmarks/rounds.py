@@ -84,12 +84,14 @@ def main() -> None:
         help="`peer` is the faster peer on each case",
     )
     parser.add_argument("--rounds", type=int, help="in place of each case's own; at least 2")
+    parser.add_argument("--tensors", type=int, help="in place of each case's own")
     parser.add_argument("--peers", type=Path, default=Path.home() / ".cache/localsgd-peers")
     args = parser.parse_args()
 
     plan = {}
     for case, peer in map(CASES.get, args.cases):
-        case = dataclasses.replace(case, rounds=args.rounds or case.rounds)
+        rounds, tensors = args.rounds or case.rounds, args.tensors or case.tensors
+        case = dataclasses.replace(case, rounds=rounds, tensors=tensors)
         plan[case] = [peer if system == "peer" else system for system in args.systems]
     for peer, requirements in PEERS.items():
         if any(peer in systems for systems in plan.values()):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from localsgd_client.replica import Replica
 from localsgd_client.weights import Weights
-from localsgd_common.framing import CONTROL, PIECE_VALUES, Chunk, Framing
+from localsgd_common.framing import CONTROL, PIECE_VALUES, Chunk, Framing, Piece
 from localsgd_common.layout import allocate, bytes_of
 
 
@@ -25,9 +25,8 @@ class Encoder:
         self._weights = weights
         self._replica = replica
         framings, layout = replica.framings, weights.layout
-        self.residual = torch.zeros(
-            layout.parameter_count if framings.codec else 0, dtype=layout.working_dtype
-        )
+        residual_bytes = layout.vector_bytes if framings.codec else 0
+        self.residual = allocate(residual_bytes).view(layout.working_dtype)
         """What compression has left out so far. It is added to the next update."""
         self._encoded = allocate(framings.change(framings.controls).nbytes if framings.codec else 0)
 
@@ -59,17 +58,21 @@ class Encoder:
         scratch = self.residual.new_empty(PIECE_VALUES)
         for piece in framing.pieces:
             encoded = self._encoded[piece.wire]
-            if piece.codec and piece.kind == CONTROL and control_change is not None:
+            if piece.codec is None:
+                bytes_of(encoded)[:] = self._own_bytes(piece)
+            elif piece.kind == CONTROL:
+                # No residual: c_m moves only by what is sent, so the next change includes the rest.
+                assert control_change is not None
                 piece.codec.encode(control_change[piece.span], encoded)
                 piece.codec.decode(encoded, control_change[piece.span])
-                continue
-            raw = bytearray().join(self._weights.parts(piece.raw.start, piece.raw.stop))
-            if piece.codec is None:
-                bytes_of(encoded)[:] = raw
-                continue
-            owed, sent = self.residual[piece.span], scratch[: piece.count]
-            sent.copy_(torch.frombuffer(raw, dtype=piece.dtype))
-            owed += sent.sub_(piece.view(self._replica.data))
-            piece.codec.encode(owed, encoded)
-            piece.codec.decode(encoded, sent)
-            owed -= sent
+            else:
+                owed, sent = self.residual[piece.span], scratch[: piece.count]
+                own = torch.frombuffer(self._own_bytes(piece), dtype=piece.dtype).to(owed.dtype)
+                owed += own.sub_(piece.view(self._replica.data))
+                piece.codec.encode(owed, encoded)
+                piece.codec.decode(encoded, sent)
+                owed -= sent
+
+    def _own_bytes(self, piece: Piece) -> bytearray:
+        """Return a copy of the model's bytes in this piece, which may span several tensors."""
+        return bytearray().join(self._weights.parts(piece.raw.start, piece.raw.stop))
