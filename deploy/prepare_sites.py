@@ -25,13 +25,11 @@ def prepare(run: Path, address: str, folders: Path) -> None:
         with closing(AccessFolder(run)) as access:
             if invite.exists() and access.holder(Invite.load(invite).secret):
                 continue
-        for file, columns in (
-            ("train.csv", [digits.train_pixels, digits.train_labels]),
-            ("test.csv", [digits.test_pixels, digits.test_labels]),
+        for file, rows in (
+            ("train.csv", np.c_[digits.train_pixels, digits.train_labels]),
+            ("test.csv", np.c_[digits.test_pixels, digits.test_labels]),
         ):
-            np.savetxt(
-                folder / file, np.column_stack(columns), "%d", ",", header=HEADER, comments=""
-            )
+            np.savetxt(folder / file, rows, "%d", ",", header=HEADER, comments="")
         create_invite(run, name, address, out=invite)
         print(f"{name} has its invite and {len(digits.train_labels)} images")
 

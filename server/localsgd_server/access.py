@@ -3,9 +3,10 @@
 import difflib
 import secrets
 import socket
+import sqlite3
 import time
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote
@@ -13,7 +14,7 @@ from urllib.parse import unquote
 import grpc
 
 from localsgd_common.address import join_address, split_address
-from localsgd_common.errors import AccessError, NetworkError, SettingsError
+from localsgd_common.errors import AccessError, NetworkError, SettingsError, StorageError
 from localsgd_common.invite import (
     NAME_KEY,
     SECRET_KEY,
@@ -25,7 +26,6 @@ from localsgd_common.invite import (
 from localsgd_common.limits import CLIENT_NAME, CLIENT_NAME_RULE
 from localsgd_common.settings import Settings
 from localsgd_common.status import Event, EventKind
-from localsgd_server import history
 from localsgd_server.access_folder import DEFAULT_PORT, FOLDER_NAME, AccessFolder
 from localsgd_server.authority import (
     CERTIFICATE_NAME,
@@ -34,6 +34,7 @@ from localsgd_server.authority import (
     read_certificates,
     read_key_and_chain,
 )
+from localsgd_server.history import History
 
 Note = Callable[[EventKind, str | None, str], None]
 
@@ -92,9 +93,9 @@ def revoke_invite(directory: Path, name: str) -> None:
 
 
 def _record(directory: Path, kind: EventKind, name: str, message: str) -> None:
-    if (directory / history.FILE_NAME).exists():
-        with closing(history.History(directory)) as events:
-            events.add_event(Event(time=time.time(), kind=kind, client=name, message=message))
+    """The change stands even if there is no history yet: `invites.db` has its time too."""
+    with suppress(StorageError, sqlite3.Error), closing(History(directory)) as history:
+        history.add_event(Event(time=time.time(), kind=kind, client=name, message=message))
 
 
 class Access:

@@ -5,6 +5,7 @@ import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 from cryptography import x509
 from grpc_health.v1.health_pb2 import HealthCheckRequest
@@ -198,6 +199,17 @@ def test_an_operators_certificate_is_served_and_renewed_without_a_restart(tmp_pa
         assert knock(alice) == "alice"  # Half renewed: the old pair is still served.
         new_key.replace(key)
         assert knock(create_invite(tmp_path, "bob", address, authority=new_authority)) == "bob"
+
+
+def test_a_client_names_an_expired_certificate(tmp_path):
+    authority, certificate, key = issue(tmp_path, days=-1)
+    proxy = grpc.server(ThreadPoolExecutor(1))
+    credentials = grpc.ssl_server_credentials([(key.read_bytes(), certificate.read_bytes())])
+    address = f"localhost:{proxy.add_secure_port('127.0.0.1:0', credentials)}"
+    proxy.start()
+    outcome = knock(create_invite(tmp_path, "alice", address, authority=authority))
+    proxy.stop(0).wait()
+    refused(outcome, "has expired")
 
 
 def test_a_key_beside_the_authority_stays_out_of_the_invite(tmp_path):

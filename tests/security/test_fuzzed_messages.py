@@ -135,9 +135,13 @@ def test_bad_messages_are_refused_and_leave_no_trace_in_the_model(tmp_path, capl
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", ["auto", "scaffold"])
-def test_odd_claims_around_a_sound_update_do_not_end_the_run(tmp_path, caplog, algorithm):
-    finals, rounds, _ = fuzz(tmp_path, caplog, 0.0, algorithm=algorithm)
+@pytest.mark.parametrize(
+    ("algorithm", "aggregate"), [("auto", "mean"), ("scaffold", "mean"), ("fednova", "median")]
+)
+def test_odd_claims_around_a_sound_update_do_not_end_the_run(
+    tmp_path, caplog, algorithm, aggregate
+):
+    finals, rounds, _ = fuzz(tmp_path, caplog, 0.0, algorithm=algorithm, aggregate=aggregate)
     assert ("alice", "bob", "mallory") in rounds
     assert np.isfinite(finals).all()
     assert (finals[0] == finals[1]).all()

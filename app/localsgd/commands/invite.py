@@ -38,6 +38,7 @@ def invite(
     out = out or Path(f"{name}.invite")
     if out.exists() and not _is_invite_for(name, out):
         raise StorageError(f"{out} exists and is not an invite for {name}; choose another `--out`")
+    is_new = not dir.exists()
     made = create_invite(
         dir,
         name,
@@ -47,6 +48,8 @@ def invite(
         out=out,
     )
     print(f"Wrote {out}, with which {name} joins at {made.address}. Send it privately.")
+    if is_new:  # Or `--dir` is mistyped, and the invite will fit no run.
+        print(f"It is for a new run, which `localsgd server --dir {dir}` starts.")
     if address is None:
         print("If that machine knows this one by another address, edit `address` in the file.")
 
