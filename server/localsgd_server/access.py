@@ -88,7 +88,7 @@ def revoke_invite(directory: Path, name: str) -> None:
         if not folder.revoke(name):
             nearest = difflib.get_close_matches(name, folder.invited(), 1)
             hint = f"; did you mean {nearest[0]}?" if nearest else ""
-            raise AccessError(f"{name} has no valid invite to {directory}{hint}")
+            raise AccessError(f"{name} has no valid invite in {directory}/{hint}")
     _record(directory, "revoked", name, "its invite was revoked")
 
 
