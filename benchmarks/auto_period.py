@@ -5,17 +5,16 @@ target nor the cost.
 """
 
 import math
-from functools import cache
+from functools import cache, partial
 
+from localsgd.file_options import FileOptions
+from localsgd.simulation.talk import Logistic
 from simulation_cache import Runs, arguments
 from simulation_problems import fashion, sgd
 from tables import print_header, print_row
 
-from localsgd.file_options import FileOptions
-from localsgd.simulation.talk import Logistic
-
 COSTS = (1, 30, 1000)
-MOST_STEPS = 9000
+MOST_STEPS = 12_000
 
 
 def first(curve, metric, target):
@@ -25,7 +24,6 @@ def first(curve, metric, target):
 
 def compare(runs, name, problem, algorithm, metric, targets, periods):
     settings = {"algorithm": algorithm, "stop_at": targets[-1], "rounds": 10**6}
-    settings["metric_mode"] = "max" if metric == "accuracy" else "min"
     fixed = {
         h: runs.curve(name, problem, local_steps=h, time_limit=MOST_STEPS, **settings)
         for h in periods
@@ -54,12 +52,14 @@ def main():
         return Logistic.from_source(source, 12).problem()
 
     print_header("Problem", "Algorithm", "Target", *(f"Round costs {cost:,}" for cost in COSTS))
-    short, long = (4, 8, 16, 32, 64, 128, 256), (8, 32, 64, 128, 256, 512, 1024, 2048)
-    compare(runs, "mushrooms", mushrooms, "local-sgd", "gap", (1e-2, 1e-3, 1e-4), short)
+    short, long = (4, 8, 16, 32, 64), (16, 64, 256, 512, 1024)
+    compare(runs, "mushrooms", mushrooms, "local-sgd", "gap", (1e-2, 1e-3, 3e-4), short)
     compare(runs, "mushrooms", mushrooms, "scaffnew", "gap", (1e-3, 1e-4), long)
-    compare(runs, "mushrooms", mushrooms, "auto", "gap", (1e-4, 1e-6), long)
-    periods = (4, 8, 16, 32, 64, 128, 256)
+    compare(runs, "mushrooms", mushrooms, "auto", "gap", (1e-3, 1e-4), long)
+    periods = (8, 16, 32, 64, 128, 256)
     compare(runs, "Fashion", lambda: fashion(sgd(0.03)), "auto", "accuracy", (0.8, 0.82), periods)
+    plain = partial(fashion, sgd(0.1))
+    compare(runs, "Fashion", plain, "local-sgd", "accuracy", (0.8,), (4, 8, 16, 32, 64, 128))
 
 
 if __name__ == "__main__":

@@ -14,16 +14,16 @@ from tables import print_header, print_row
 TARGETS, SEEDS, MOST_ROUNDS = (0.80, 0.82), (0, 1, 2), 150
 GRIDS = {
     "local-sgd": [(rate, {}) for rate in (0.1, 0.05, 0.2, 0.03)],
-    "scaffold": [(rate, {}) for rate in (0.03, 0.05, 0.01, 0.1)],
+    "scaffold": [(rate, {}) for rate in (0.03, 0.05, 0.01)],
     "fedavgm": [
-        (rate, {"outer_momentum": beta}) for rate in (0.05, 0.1, 0.02) for beta in (0.6, 0.8, 0.9)
+        (rate, {"outer_momentum": beta}) for rate in (0.1, 0.03) for beta in (0.8, 0.6, 0.9)
     ],
     "fedadam": [
         (rate, {"outer_lr": outer, "outer_momentum": beta})
         for rate in (0.03, 0.1)
-        for outer, beta in ((0.01, 0.5), (0.003, 0.5), (0.01, 0.9), (0.03, 0.9))
+        for outer, beta in ((0.01, 0.5), (0.003, 0.5), (0.01, 0.9))
     ],
-    "fedprox": [(rate, {"proximal": mu}) for rate, mu in ((0.1, 0.01), (0.1, 0.1), (0.05, 0.01))],
+    "fedprox": [(rate, {"proximal": mu}) for rate, mu in ((0.1, 0.01), (0.1, 0.1))],
 }
 
 

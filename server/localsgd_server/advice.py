@@ -2,7 +2,7 @@
 
 from localsgd_common.settings import Settings
 from localsgd_common.status import RoundRecord
-from localsgd_server.diagnostics import round_cost
+from localsgd_server.diagnostics import cancellation, round_cost
 
 # The first rounds include start-up costs, and corrections need a few to take hold.
 WARM_UP_ROUNDS = 3
@@ -13,7 +13,8 @@ DRIFT_DOMINATES = 3.0
 def advise(record: RoundRecord, settings: Settings) -> str | None:
     if record.round <= WARM_UP_ROUNDS:
         return None
-    if settings.algorithm != "auto" and record.correction != "control" and _cancelling(record):
+    correctable = settings.algorithm != "auto" and record.correction != "control"
+    if correctable and record.local_steps > 1 and cancellation(record) > DRIFT_DOMINATES:
         shorter = settings.local_steps != "auto"
         return (
             f"Drift dominates: clients end a round {record.drift**0.5 / record.update_norm:,.0f} "
@@ -28,11 +29,3 @@ def advise(record: RoundRecord, settings: Settings) -> str | None:
             f"round. {'Raise `round_seconds`' if settings.round_seconds else remedy}."
         )
     return None
-
-
-def _cancelling(record: RoundRecord) -> bool:
-    """Whether the clients' updates cancel more than unrelated ones would."""
-    # M updates of pure noise have a drift of (M − 1)‖Δ‖². One step is never biased.
-    clients = 1 / sum(client.weight**2 for client in record.clients)
-    by_chance = max(1.0, clients - 1) * record.update_norm**2
-    return record.local_steps > 1 and 0 < DRIFT_DOMINATES * by_chance < record.drift

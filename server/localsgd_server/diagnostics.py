@@ -53,6 +53,13 @@ def cosine(first: Tensor, second: Tensor) -> float | None:
     return float(first.dot(second)) / lengths if 0 < lengths < math.inf else None
 
 
+def cancellation(record: RoundRecord) -> float:
+    """Return the drift over what M unrelated updates would have, which is (M − 1)‖Δ‖²."""
+    clients = 1 / sum(client.weight**2 for client in record.clients)
+    by_chance = max(1.0, clients - 1) * record.update_norm**2
+    return record.drift / by_chance if by_chance else 0.0
+
+
 def round_cost(record: RoundRecord) -> float | None:
     """Return the time that the round took beyond its slowest client's steps, in such steps."""
     computing = max(client.compute_seconds for client in record.clients)

@@ -127,7 +127,8 @@ class GlobalModel:
             master = (self.controls if piece.kind == CONTROL else self.parameters)[piece.span]
             if piece.codec:
                 scratch = self._rows(1, piece.count)[0]
-                torch.sub(master, piece.view(self.published), out=scratch)
+                # What 16-bit weights cannot hold would otherwise crowd out the rest, every round.
+                scratch.copy_(master.to(piece.dtype)).sub_(piece.view(self.published))
                 piece.codec.encode(scratch, self.patch[piece.wire])
                 piece.patch(self.published, self.patch, scratch)
             elif piece.kind == PARAMETER:

@@ -4,6 +4,7 @@ Like the state machine it does no I/O, so the gRPC coordinator and the simulator
 """
 
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -148,13 +149,15 @@ class Learner:
         return float(examples) if self.settings.weighting == "examples" else 1.0
 
     def _paces(self, updates: Sequence[Update], shares: Sequence[float]) -> list[float]:
-        """Return what brings each client's change to the mean amount of work."""
+        """Return what brings each client's change to the typical amount of work."""
         if not self.algorithm.normalise:
             return [1.0] * len(updates)
         work = [update.report.step_sum for update in updates]
         if not all(work):
             work = [update.report.steps for update in updates]
         typical = sum(share * amount for share, amount in zip(shares, work, strict=True))
+        if self.settings.aggregate != "mean":
+            typical = statistics.median(work)  # Or one wild claim would scale everyone's change.
         return [typical / amount for amount in work]
 
     def _scales(self, updates: Sequence[Update], paces: Sequence[float]) -> Tensor | None:

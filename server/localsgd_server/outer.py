@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from localsgd_common.algorithms import Algorithm
+from localsgd_common.framing import PIECE_VALUES
 from localsgd_common.layout import Layout
 from localsgd_server.whitening import Whitened
 
@@ -34,14 +35,19 @@ class Adaptive(torch.optim.Optimizer):
                 if not state:
                     state["m"] = torch.zeros_like(parameter)
                     state["v"] = torch.full_like(parameter, self.TAU**2)
-                state["m"].lerp_(parameter.grad, 1 - group["momentum"])
-                square = parameter.grad.square_()
-                if self.yogi:
-                    state["v"].addcmul_(square, (square - state["v"]).sign_(), value=1 - self.BETA2)
-                else:
-                    state["v"].lerp_(square, 1 - self.BETA2)
-                scale = torch.sqrt(state["v"], out=square).add_(self.TAU)
-                parameter.addcdiv_(state["m"], scale, value=-group["lr"])
+                vectors = parameter, parameter.grad, state["m"], state["v"]
+                # Piece by piece, every pass after the first finds its values in the cache.
+                for pieces in zip(*(each.split(PIECE_VALUES) for each in vectors), strict=True):
+                    self._update(group, *pieces)
+
+    def _update(self, group: dict[str, Any], x: Tensor, g: Tensor, m: Tensor, v: Tensor) -> None:
+        m.lerp_(g, 1 - group["momentum"])
+        square = g.square_()
+        if self.yogi:
+            v.addcmul_(square, (square - v).sign_(), value=1 - self.BETA2)
+        else:
+            v.lerp_(square, 1 - self.BETA2)
+        x.addcdiv_(m, torch.sqrt(v, out=square).add_(self.TAU), value=-group["lr"])
 
 
 def choose_outer(algorithm: Algorithm, layout: Layout) -> OuterFactory | None:

@@ -11,7 +11,7 @@ from localsgd_common.algorithms import Algorithm
 from localsgd_common.limits import MAX_LOCAL_STEPS
 from localsgd_common.settings import Settings
 from localsgd_common.status import RoundRecord
-from localsgd_server.diagnostics import round_cost
+from localsgd_server.diagnostics import cancellation, round_cost
 
 # Drift under correction, as a share of the drift without it.
 HELPS_BELOW, FAILS_ABOVE, BLOWS_UP_ABOVE = 0.6, 0.9, 3.0
@@ -21,7 +21,8 @@ CONTROL_GAIN = 0.6
 MAX_MOMENTUM = 0.7
 COOLING_SHARE = 0.15
 # Past about this many steps, more local work adds little to a round.
-USEFUL_STEPS = 200
+USEFUL_STEPS = 40
+STALL_SHARE = 0.3
 SMOOTHING = 0.3
 
 
@@ -120,7 +121,7 @@ class Period(BaseModel):
         if not record.missing and (cost := round_cost(record)) is not None:
             before = cost if self.cost is None else self.cost
             self.cost = (before + 1) ** (1 - SMOOTHING) * (cost + 1) ** SMOOTHING - 1
-        if self.steps > 1 and self.age >= 5 and self._stalled(record):
+        if self.steps > 1 and self.age >= 3 and self._stalled(record):
             self.ceiling = self.steps // 2
             return self._change(self.ceiling, "drift has stalled the run")
         if self.cost is None:
@@ -129,17 +130,18 @@ class Period(BaseModel):
         # times the cost there is under a quarter left to win, and drift keeps growing.
         wanted = min(4 * self.cost, math.sqrt(USEFUL_STEPS * self.cost), self.ceiling)
         steps = max(1, round(wanted))
-        if max(steps / self.steps, self.steps / steps) < 2:
+        if max(steps / self.steps, self.steps / steps) < (2 if record.round > 3 else 1.2):
             return None
         return self._change(steps, f"a round costs {self.cost:,.1f} times as much as a step")
 
     def _stalled(self, record: RoundRecord) -> bool:
-        """Whether as many steps again would move the model less than the clients lie apart."""
+        if cancellation(record) < 2:
+            return False  # Noise alone could explain the drift, and a smaller H would not help.
         if record.correction_strength == 1:
-            return False
-        # Updates that disagree are noise, and do not add up.
-        rounds = max(30.0, self.taken / self.steps * (record.agreement or 0.0))
-        return record.update_norm * rounds < math.sqrt(record.drift)
+            return True  # The control variates cannot keep up with rounds this long.
+        # Divided by γH, the two sides are the fall in loss that as many steps again would bring,
+        # and the part of the clients' own gain that averaging throws away.
+        return record.update_norm**2 * self.taken / self.steps < STALL_SHARE * record.drift
 
     def _change(self, steps: int, reason: str) -> str:
         self.steps, self.age = steps, 0

@@ -169,3 +169,11 @@ def test_control_variates_measure_heterogeneity(algorithm):
 def test_a_wrong_combination_is_refused(settings, cause):
     with pytest.raises(SettingsError, match=cause):
         Simulation(softmax_problem(), **settings)
+
+
+def test_one_wild_count_of_steps_does_not_scale_the_others_under_a_robust_aggregate():
+    problem = softmax_problem(speeds=[1, 1, 1, 200])
+    settings = {"aggregate": "median", "rounds": 1}
+    timed = simulate(problem, round_seconds=2, **settings).points[0].record
+    even = simulate(problem, local_steps=2, **settings).points[0].record
+    assert timed.update_norm < 1.5 * even.update_norm

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from localsgd.simulation.dense import DenseStepper
 from localsgd.simulation.problem import Batches, Problem
 from localsgd.simulation.steppers import AutogradStepper, Stepper, Work
-from localsgd_client.steps import plain_rate
+from localsgd_client.optimizers import plain_rate, step_reach
 from localsgd_common.controls import ControlVariate
 from localsgd_common.framing import Framings
 from localsgd_common.layout import allocate
@@ -145,12 +145,3 @@ class Cohort:
             plan.proximal,
             self._changes[rows] if plan.exchange_controls else None,
         )
-
-
-def step_reach(optimizer: torch.optim.Optimizer) -> float:
-    """Return how far a constant unit gradient moves the weights in a step; 0 unless it is SGD."""
-    if type(optimizer) is not torch.optim.SGD:
-        return 0.0
-    group = optimizer.param_groups[0]
-    carried = (1 - group["dampening"]) / (1 - group["momentum"]) if group["momentum"] else 1
-    return float(group["lr"] * carried)

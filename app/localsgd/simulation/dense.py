@@ -92,7 +92,11 @@ class DenseStepper:
         # Rows lie along the last axis, where there are enough of them to fill vector registers.
         values = [inputs.mT]
         for layer in self._layers:
-            output = torch.bmm(weights[layer.weight], values[-1])
+            weight = weights[layer.weight]
+            if weight.shape[1] == 1:  # BLAS is twice as quick with a lone vector on the right.
+                output = torch.bmm(values[-1].mT, weight.mT).mT
+            else:
+                output = torch.bmm(weight, values[-1])
             if layer.bias:
                 output += weights[layer.bias][:, :, None]
             values.append(output.relu_() if layer.relu else output)
@@ -118,6 +122,9 @@ class DenseStepper:
             losses = -logs.gather(1, labels).mean((1, 2))
             slope = logs.exp_().scatter_(1, labels, -1.0, reduce="add")
             return losses, slope.div_(targets.shape[1])
+        if self._loss is functional.binary_cross_entropy_with_logits and targets.dim() == 3:
+            losses = (functional.softplus(outputs) - outputs * targets.mT).mean((1, 2))
+            return losses, outputs.sigmoid().sub_(targets.mT).div_(outputs[0].numel())
         outputs = outputs.detach().requires_grad_()
         losses = torch.func.vmap(self._loss)(outputs.mT, targets)
         return losses.detach(), torch.autograd.grad(losses.sum(), outputs)[0]

@@ -20,6 +20,7 @@ from localsgd_common.status import RoundRecord
 from localsgd_server.diagnostics import Update
 from localsgd_server.learner import CustomParts, Learner, framings_for
 from localsgd_server.rounds import Ask, Close, Fail, Rounds
+from localsgd_server.scoreboard import metric_sign
 
 
 @dataclass(frozen=True)
@@ -54,11 +55,7 @@ class Result:
 
     def reaches(self, point: Point, metric: str, value: float) -> bool:
         found = point.metrics.get(metric, math.nan)
-        return found >= value if rises(metric, self.settings) else found <= value
-
-
-def rises(metric: str, settings: Settings) -> bool:
-    return settings.metric_mode == "max" if settings.metric_mode else metric in ("accuracy", "auc")
+        return (found - value) * metric_sign(metric, self.settings) >= 0
 
 
 class Simulation:

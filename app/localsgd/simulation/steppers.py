@@ -93,8 +93,6 @@ class AutogradStepper:
         together = len(work.clients) > 1
         if together:
             weights = {name: view.detach().requires_grad_() for name, view in weights.items()}
-            for name, leaf in weights.items():
-                leaf.grad = slopes[name]
         if together and is_stateless(self.optimizer):
             replicas = [self._stack]
             for name, parameter in self._trained(self._stack[0]):
@@ -109,9 +107,13 @@ class AutogradStepper:
             gradients.zero_()
             if together:
                 losses = self._stacked_losses(weights, inputs, targets)
+                found = torch.autograd.grad(losses.sum(), [*weights.values()], allow_unused=True)
+                for view, slope in zip(slopes.values(), found, strict=True):
+                    if slope is not None:
+                        view.add_(slope)
             else:
                 losses = self._problem.loss(replicas[0][0](inputs[0]), targets[0])
-            losses.sum().backward()
+                losses.backward()
             total += losses.detach()
             if work.mean_gradient is not None:
                 work.mean_gradient.add_(gradients, alpha=1 / work.steps)

@@ -23,11 +23,8 @@ from localsgd_common.errors import DataError
 PERIODS = (1, 2, 4, 8, 16, 32)
 ROUND_COSTS = (1, 30, 1000)
 TARGET_GAPS = (1e-2, 1e-3, 1e-4)
+SMALLEST_GAP = 1e-8
 MAX_FEATURES = 5000  # Newton's method holds their square.
-
-
-def logistic_loss(outputs: Tensor, signs: Tensor) -> Tensor:
-    return -functional.logsigmoid(outputs[:, 0] * signs).mean()
 
 
 @dataclass(frozen=True)
@@ -72,7 +69,7 @@ class Logistic:
         return self.smoothness / len(self.signs)
 
     def value(self, x: Tensor) -> float:
-        loss = logistic_loss((self.inputs @ x)[:, None], self.signs)
+        loss = -functional.logsigmoid(self.signs * (self.inputs @ x)).mean()
         return float(loss + self.penalty / 2 * x.dot(x))
 
     def problem(self, rate: float | None = None) -> Problem:
@@ -86,12 +83,12 @@ class Logistic:
 
         return Problem(
             model=model,
-            loss=logistic_loss,
+            loss=functional.binary_cross_entropy_with_logits,
             optimizer=lambda model: torch.optim.SGD(
                 model.parameters(), rate or 1 / self.smoothness, weight_decay=self.penalty
             ),
             clients=[
-                (self.inputs[rows], self.signs[rows])
+                (self.inputs[rows], (self.signs[rows, None] + 1) / 2)
                 for rows in split_rows(self.signs.numpy(), self.clients, "order")
             ],
             batch_size=None,
@@ -103,18 +100,20 @@ def reproduce(task: Logistic, steps: int, folder: Path) -> list[Row]:
     """Run each H for `steps` steps, write the plots, and return the table."""
 
     def run(label: str, problem: Problem, period: int, algorithm: str = "local-sgd") -> Result:
-        rounds = max(1, steps // period)
+        # Noise sets its floor long before drift sets a plateau.
+        rounds = max(1, steps // period // (4 if problem.batch_size else 1))
         return simulate_with_progress(
             label,
             problem,
             algorithm=algorithm,
             local_steps=period,
             rounds=rounds,
-            evaluate_every=max(1, rounds // 2000),
+            evaluate_every=max(1, rounds // 1000),
+            stop_at=SMALLEST_GAP,
         )
 
     exact = task.problem()
-    noisy = replace(task.problem(0.05 / task.smoothness), batch_size=1)
+    noisy = replace(task.problem(0.25 / task.smoothness), batch_size=1)
     descent = {f"H = {h}": run(f"Local GD, H = {h}", exact, h) for h in PERIODS}
     descent["scaffnew, H = 300"] = run("scaffnew, H = 300", exact, 300, "scaffnew")
     descent["auto, H = 300"] = run("auto, H = 300", exact, 300, "auto")
@@ -138,23 +137,15 @@ def _rounds_to(result: Result, gap: float) -> int | None:
     return point.record.round if (point := result.first("gap", gap)) else None
 
 
-def _gaps(result: Result) -> tuple[list[float], list[float]]:
-    """Return rounds and gaps down to 1e-8, below which a plot would show nothing else."""
-    found = [
-        pair for pair in zip(*curve(result, "gap", timed=False), strict=True) if pair[1] > 1e-8
-    ]
-    return [round for round, _ in found], [gap for _, gap in found]
-
-
 def _against_rounds(results: dict[str, Result], title: str) -> Panel:
-    lines = {label: _gaps(result) for label, result in results.items()}
+    lines = {label: curve(result, "gap", timed=False) for label, result in results.items()}
     return Panel("round", "f − f*", lines, title, log_x=True, log_y=True)
 
 
 def _against_time(results: dict[str, Result], cost: float) -> Panel:
     lines = {}
     for label, result in results.items():
-        rounds, gaps = _gaps(result)
+        rounds, gaps = curve(result, "gap", timed=False)
         lines[label] = [each * (int(result.settings.local_steps) + cost) for each in rounds], gaps
     title = f"a round costs {cost:,} step{'s' * (cost != 1)}"
     return Panel("time in steps", "f − f*", lines, title, log_x=True, log_y=True)
