@@ -1,13 +1,13 @@
 FROM python:3.11-slim
 
-# The CPU build of PyTorch is gigabytes smaller. deploy/compose.gpu.yml asks for the CUDA build.
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# Without GPUs, the index of PyTorch's CPU builds gives an image that is gigabytes smaller.
+ARG TORCH_INDEX=
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
 
 # Dependencies come first, so that a change to the source does not install them again.
 WORKDIR /src
 COPY constraints.txt ./
-RUN pip install --no-deps --index-url "$TORCH_INDEX" -c constraints.txt torch
+RUN pip install --no-deps ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} -c constraints.txt torch
 COPY pyproject.toml ./
 RUN python -c "import tomllib; \
 print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \

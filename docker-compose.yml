@@ -23,7 +23,9 @@ services:
   # Stands in for the operator: it gives each site's volume an invite and that site's rows.
   prepare:
     <<: *container
-    build: .
+    build:
+      context: .
+      args: [TORCH_INDEX]
     entrypoint: [python, /src/deploy/prepare_sites.py, run, "coordinator:50051", /sites]
     network_mode: none
     volumes:

@@ -10,10 +10,6 @@ x-gpu: &gpu
             capabilities: [gpu]
 
 services:
-  prepare:
-    build:
-      args:
-        TORCH_INDEX: https://pypi.org/simple # Its Linux wheels are the CUDA build.
   alice: *gpu
   bob: *gpu
   carol: *gpu

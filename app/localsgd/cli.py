@@ -1,5 +1,7 @@
 """The `localsgd` command."""
 
+import atexit
+import gc
 import os
 import sys
 
@@ -24,16 +26,23 @@ COMMANDS = {
 }
 
 
-def main() -> None:
-    # gRPC would print a line of its own beside our message for each failed connection.
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+def make_app(asked: str | None) -> App:
+    """Return the commands. The one `asked` for takes its help from its own docstring."""
     app = App(name="localsgd", help="Train one model across machines that cannot pool their data.")
-    asked = sys.argv[1] if sys.argv[1:] else None
     for order, (name, summary) in enumerate(COMMANDS.items()):
         listing = {} if name == asked else {"help": summary}
         app.command(f"localsgd.commands.{name}:{name}", name=name, sort_key=order, **listing)
+    return app
+
+
+def main() -> None:
+    # gRPC would print a line of its own beside our message for each failed connection.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Imports make many objects and no garbage, and collecting them at exit frees nothing useful.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     try:
-        app()
+        make_app(sys.argv[1] if sys.argv[1:] else None)()
     except Error as error:
         from localsgd.wording import printable
 

@@ -1,0 +1,111 @@
+"""The manual's snippets, run as they are written."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+
+import localsgd
+from harness import ServerThread, free_port, in_thread, results, shared_data
+from localsgd_server.access import create_invite
+from manual.pages import block, blocks
+
+ADDRESS_IN_THE_MANUAL = "127.0.0.1:50051"
+
+
+@pytest.fixture
+def names(tmp_path, monkeypatch):
+    """What the snippets take for granted, in a folder of their own."""
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    x = torch.randn(200, 4)
+    y = (x[:, 0] > x[:, 1]).long()
+    model, dataset = torch.nn.Linear(4, 2), torch.utils.data.TensorDataset(x, y)
+    return {
+        "localsgd": localsgd,
+        "torch": torch,
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters(), lr=0.5),
+        "dataset": dataset,
+        "loader": torch.utils.data.DataLoader(dataset, batch_size=50),
+        "loss_fn": torch.nn.functional.cross_entropy,
+        "test_x": x,
+        "test_y": y,
+    }
+
+
+def accuracy(names):
+    return (names["model"](names["test_x"]).argmax(1) == names["test_y"]).float().mean()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/your-own-model.md"])
+def test_the_training_loop(tmp_path, names, page):
+    with ServerThread(tmp_path / "run", clients=1, rounds=3, insecure=False) as server:
+        server.invite("alice")
+        exec(block(page, "python", "localsgd.join"), names)
+        torch.testing.assert_close(dict(names["model"].state_dict()), server.model())
+    assert accuracy(names) > 0.9
+
+
+def test_evaluation(tmp_path, names):
+    with ServerThread(tmp_path / "run", clients=1, rounds=1, insecure=False) as server:
+        names.update(invite=server.invite("alice"), n=200)
+        exec(
+            block("docs/evaluation.md", "python", "def evaluate").replace("\nl", "\nrun = l"), names
+        )
+        with names["run"] as run:
+            while not run.finished:
+                names["optimizer"].step()
+        assert server.status()["metrics"]["accuracy"] == pytest.approx(accuracy(names))
+
+
+@pytest.mark.parametrize("snippet", blocks("docs/python-api.md", "python"), ids=range(3))
+def test_the_coordinator_in_python(tmp_path, names, snippet, monkeypatch):
+    address, coordinate = f"127.0.0.1:{free_port()}", localsgd.coordinate
+    ours = {"listen": address, "http": "127.0.0.1:0", "clients": 1, "rounds": 10}
+    monkeypatch.setattr(localsgd, "coordinate", lambda *a, **k: coordinate(*a, **k | ours))
+    create_invite(tmp_path / "run", "alice", address, out=tmp_path / "alice.invite")
+    x, y = names["test_x"], names["test_y"]
+    before = names["loss_fn"](names["model"](x), y)
+    client = in_thread(exec, block("README.md", "python", "localsgd.join"), names)
+    central = {"model": torch.nn.Linear(4, 2), "held_out_loss": lambda m: names["loss_fn"](m(x), y)}
+    exec(snippet, names | central)
+    results([client])
+    assert names["loss_fn"](names["model"](x), y) < before
+
+
+def test_the_simulator():
+    scope = {}
+    exec(block("docs/simulator.md", "python", "localsgd.Problem"), scope)
+    assert scope["result"].metrics["accuracy"] > 0.85
+
+
+def test_the_heart_disease_walk_through(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for file in shared_data("heart").iterdir():
+        Path(file.name).symlink_to(file)
+    page, address = "docs/your-own-files.md", f"127.0.0.1:{free_port()}"
+    steps = ["grep -v", "--dry-run", "--dir heart", "localsgd predict"]
+    script = "".join(block(page, "sh", step) for step in steps)
+    environment = os.environ | {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "LOCALSGD_LISTEN": address,
+        "LOCALSGD_HTTP": "127.0.0.1:0",
+    }
+    command = ["bash", "-ec", script.replace(ADDRESS_IN_THE_MANUAL, address)]
+    with subprocess.Popen(command, env=environment, start_new_session=True) as shell:
+        try:
+            assert shell.wait(280) == 0
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+
+    scope = {}
+    exec(block(page, "python", "load_model"), scope)
+    truth = [line.rpartition(",")[2] for line in Path("va.csv").read_text().splitlines()[1:]]
+    assert (scope["result"].prediction == truth).mean() > 0.7
