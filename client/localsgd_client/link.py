@@ -23,6 +23,7 @@ from localsgd_common.errors import (
     ProtocolError,
     RunFailedError,
 )
+from localsgd_common.limits import HEARTBEAT_SECONDS
 from localsgd_protos import training_pb2 as pb
 
 logger = logging.getLogger("localsgd.client")
@@ -40,6 +41,7 @@ _ERRORS: dict[int, type[Error]] = {
     pb.End.ACCESS_REFUSED: AccessError,
     pb.End.PROTOCOL_BROKEN: ProtocolError,
 }
+_PONG = pb.ClientMessage(pong=True).SerializeToString()
 
 Outbox = queue.SimpleQueue[Iterable[bytes] | None]
 News = pb.Welcome | pb.Start | pb.Rejected | pb.End
@@ -198,10 +200,17 @@ class Link:
     def _drain(self, outbox: Outbox) -> Iterator[bytes]:
         """gRPC runs this in a thread of its own, and would only log an error."""
         try:
-            while (frames := outbox.get()) is not None:
+            while (frames := self._next_frames(outbox)) is not None:
                 yield from frames
         except Exception as error:
             self._deliver(error)
+
+    def _next_frames(self, outbox: Outbox) -> Iterable[bytes] | None:
+        try:
+            return outbox.get(timeout=HEARTBEAT_SECONDS)
+        except queue.Empty:
+            # Nothing may overtake the Join, which is queued before `_outbox` is set.
+            return [_PONG] if self._outbox is outbox and outbox.empty() else []
 
     def _handle(self, message: pb.ServerMessage, data: memoryview, outbox: Outbox) -> bool:
         kind = message.WhichOneof("body")
@@ -215,7 +224,7 @@ class Link:
         elif kind == "joined" and self._start is None:
             logger.info("joined the run at %s as %s", self.endpoint.address, self.endpoint.name)
         elif kind == "ping":
-            outbox.put([pb.ClientMessage(pong=True).SerializeToString()])
+            outbox.put([_PONG])
         elif kind == "wanted":
             with self._lock:
                 if self._answer and not self._answer_was_sent:

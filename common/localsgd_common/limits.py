@@ -14,6 +14,9 @@ MAX_METRIC_NAME = 128
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_UNASKED_MESSAGES_PER_SECOND = 100
 """Messages that carry no part of an update that the coordinator is waiting for."""
+HEARTBEAT_SECONDS = 4.0
+"""The longest that either end stays silent. gRPC pings a peer that has been silent for longer, and
+on a slow link the ping would wait behind a transfer until it timed out."""
 
 CLIENT_NAME = re.compile(r"[^\W_][\w.@-]{0,63}")
 CLIENT_NAME_RULE = "up to 64 letters, digits and `_.@-`, starting with a letter or digit"

@@ -10,7 +10,7 @@ import grpc
 from localsgd_common import wire
 from localsgd_common.algorithms import choose_algorithm
 from localsgd_common.errors import AccessError, Error, ModelError, ProtocolError
-from localsgd_common.limits import MAX_UNASKED_MESSAGES_PER_SECOND
+from localsgd_common.limits import HEARTBEAT_SECONDS, MAX_UNASKED_MESSAGES_PER_SECOND
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.access import Access
 from localsgd_server.desk import Desk
@@ -47,6 +47,14 @@ class TrainingService:
             for admitted, expel in list(self._live.items()):
                 if not admitted():
                     expel()
+
+    async def keep_talking(self) -> None:
+        """Send heartbeats, so that a client with a slow upload has no cause to ping."""
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            for peer in self._desk.peers.values():
+                if peer.stream and peer.stream.outbox.empty():
+                    peer.stream.send(pb.ServerMessage())
 
     async def _session(self, _: object, context: Context) -> None:
         name = await self._access.identify(context)

@@ -137,7 +137,7 @@ async def serve(
             raise StorageError(f"cannot open the run in {directory}: {error}") from error
         logger.info("clients connect to %s; watch the run at %s", address, url)
 
-        chores = [training.expel_revoked(), served.keep_status()]
+        chores = [training.expel_revoked(), training.keep_talking(), served.keep_status()]
         if settings.tensorboard:
             chores.append(mirror_to_tensorboard(directory))
         tasks = [asyncio.create_task(chore) for chore in chores]

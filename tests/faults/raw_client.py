@@ -61,7 +61,8 @@ class RawClient:
         self._outbox.put(pb.ClientMessage(**fields).SerializeToString())
 
     def next(self):
-        return next(self._call)
+        """Skip heartbeats, which are empty."""
+        return next(message for message in self._call if message.ByteSize())
 
     def expect(self, kind):
         message = self.next()
