@@ -10,19 +10,20 @@ from localsgd_common.settings import Settings
 
 # The L2 penalty times the number of rows. Logistic regression's is scikit-learn's C = 1.
 _PENALTY = {"logistic": 1.0, "linear": 0.01, "mlp": 5.0, "cnn": 5.0}
+_NETWORK_RATE = 0.05
 
 
 def nocode_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the defaults of a no-code run, which go beneath what the user has `given`."""
     if not (given.get("target") or given.get("model")):
         return {}
-    # Plain averaging settles short of the pooled optimum when sites differ. Control variates
-    # remove that gap, but cannot be combined with an aggregate that resists wild updates.
-    robust = given.get("aggregate", "mean") != "mean"
-    return {
-        "algorithm": "local-sgd" if robust else "scaffold",
-        "local_steps": 20 if given.get("model") in ("mlp", "cnn") else 40,
-    }
+    # Plain averaging settles short of the pooled optimum when sites differ, and control variates
+    # close that gap. In a network they can overshoot, which `auto` notices and damps.
+    if given.get("model") in ("mlp", "cnn"):
+        own_outer = given.get("outer") or given.get("outer_momentum") is not None
+        return {"algorithm": "local-sgd" if own_outer else "auto"}
+    robust = given.get("aggregate", "mean") != "mean"  # That rules control variates out.
+    return {"algorithm": "local-sgd" if robust else "scaffold", "local_steps": 40}
 
 
 def is_linear(card: ModelCard) -> bool:
@@ -31,17 +32,17 @@ def is_linear(card: ModelCard) -> bool:
 
 def choose_recipe(card: ModelCard, settings: Settings) -> Recipe:
     l2 = _PENALTY[card.model] / card.rows if settings.l2 is None else settings.l2
-    # A rate set by hand means plain SGD, and momentum at both ends would overshoot.
-    accelerate = not settings.learning_rate and choose_algorithm(settings).outer == "none"
+    rate, momentum = _NETWORK_RATE, 0.0
     if is_linear(card):
         # 1/L, from the loss's largest second derivative in the outputs.
         curvature = 1 if card.task == "regression" else 1 / 4 if card.outputs == 1 else 1 / 2
         rate = 1 / (curvature * card.row_norm + l2)
-    else:
-        rate = 0.02 if accelerate else 0.05
+        # A rate set by hand means plain SGD, and momentum at both ends would overshoot.
+        if not settings.learning_rate and choose_algorithm(settings).outer == "none":
+            momentum = 0.9
     return Recipe(
         learning_rate=settings.learning_rate or rate,
-        momentum=0.9 if accelerate else 0.0,
+        momentum=momentum,
         l2=l2,
         batch_size=settings.batch_size or (512 if is_linear(card) else 64),
         seed=settings.seed,

@@ -185,7 +185,7 @@ def merge(summaries: Mapping[str, Summary], settings: Settings) -> ModelCard:
         )
     simplest: ModelName = "logistic" if classes else "linear"
     card = ModelCard(
-        model=settings.model or ("cnn" if images else simplest),
+        model=settings.model or simplest,
         target=name,
         classes=classes,
         target_scaling=None if classes else scaling,
