@@ -227,3 +227,19 @@ def test_buffers_travel_exactly_beside_compressed_16_bit_weights(tmp_path, compr
         assert torch.equal(server.model()["variance"], torch.tensor([1e-9, 1 / 3, 1e9]))
         assert distance(server, local_gd_limit(sites)) < 0.15
         assert_all_held_the_same(server, sites)
+
+
+def test_what_16_bit_weights_cannot_hold_does_not_crowd_out_top_k(tmp_path):
+    """Half the weights jump far and then rest, between two bfloat16 values. The rest creep on."""
+    sites = make_sites(dtype=torch.bfloat16)
+    large = torch.arange(SIZE) < SIZE // 2
+
+    def gradient(site):
+        return torch.where(large, 1e3 * site.centre * (len(site.held) == 1), 1e-4)
+
+    for site in sites:
+        site.gradient = lambda x, site=site: gradient(site)
+    with serve(tmp_path, "top-k", rounds=30) as server:
+        train_all(server, sites)
+    crept = server.model()["x"][~large].double() / (-30 * STEPS * RATE * 1e-4)
+    assert crept.min() > 0.8
