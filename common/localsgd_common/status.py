@@ -41,7 +41,9 @@ class RoundRecord(BaseModel):
     seconds: float
     local_steps: int
     correction: str = Field(description="`none`, `proximal` or `control`.")
-    correction_strength: float = Field(0.0, description="The share of c − c_m that was applied.")
+    correction_strength: float = Field(
+        default=0.0, description="The share of c − c_m that was applied."
+    )
     outer_momentum: float
     outer_lr: float = 1.0
     clients: list[ClientRound]
@@ -50,13 +52,14 @@ class RoundRecord(BaseModel):
     metrics: Metrics = Field(description="The weighted mean of what the clients logged.")
     update_norm: float = Field(description="The length of the mean update.")
     agreement: float | None = Field(
-        None, description="Cosine between the mean update and the last one; measured for `auto`."
+        default=None,
+        description="Cosine between the mean update and the last one; measured for `auto`.",
     )
     drift: float = Field(description="Mean squared distance of the clients from their average.")
     heterogeneity: float | None = Field(description="The estimate of σ_f².")
     heterogeneity_biased: bool = Field(description="True unless control variates measured it.")
     advice: str | None = None
-    decision: str | None = Field(None, description="What `auto` changed after it, and why.")
+    decision: str | None = Field(default=None, description="What `auto` changed after it, and why.")
 
 
 class WorstClient(BaseModel):
@@ -91,7 +94,9 @@ class ClientStatus(BaseModel):
     last_round: int = Field(description="The last round in which its update counted.")
     bytes_up: int
     bytes_down: int
-    progress: float | None = Field(None, description="The share done of a transfer under way.")
+    progress: float | None = Field(
+        default=None, description="The share done of a transfer under way."
+    )
 
 
 class Status(BaseModel):
@@ -106,12 +111,18 @@ class Status(BaseModel):
     metrics: Metrics = Field(description="The latest value of each metric.")
     evaluation: Evaluation | None = None
     best_round: int | None = None
-    heterogeneity: float | None = Field(None, description="The estimate of σ_f².")
+    heterogeneity: float | None = Field(default=None, description="The estimate of σ_f².")
     heterogeneity_biased: bool = True
     drift: float | None = None
     advice: str | None = None
-    decision: str | None = Field(None, description="The last change that `auto` made, and why.")
-    round_seconds: float | None = Field(None, description="A moving average of recent rounds.")
-    estimated_finish: float | None = Field(None, description="Seconds since the Unix epoch.")
-    model_bytes: int | None = Field(None, description="The size of what trains.")
+    decision: str | None = Field(
+        default=None, description="The last change that `auto` made, and why."
+    )
+    round_seconds: float | None = Field(
+        default=None, description="A moving average of recent rounds."
+    )
+    estimated_finish: float | None = Field(
+        default=None, description="Seconds since the Unix epoch."
+    )
+    model_bytes: int | None = Field(default=None, description="The size of what trains.")
     clients: list[ClientStatus]

@@ -65,6 +65,9 @@ class Learner:
     def begin(self, examples: Mapping[str, int], plain_rates: Sequence[float]) -> None:
         """Plan round 1 for the clients that have joined."""
         self.ledger.entries = {name: (self._weight(count), 0) for name, count in examples.items()}
+        names = (slot.name for slot in self.model.layout.slots)
+        if self.algorithm.tuned and any(name.endswith("running_var") for name in names):
+            self.tuner.forgo_correction()
         self._plan_next(list(examples), plain_rates, lean_scale=0.0)
 
     def start_for(self, name: str) -> pb.Start:

@@ -4,6 +4,7 @@ docs/algorithms.md explains them. None needs the user's loss, learning rate or k
 """
 
 import math
+import sys
 
 from pydantic import BaseModel
 
@@ -154,23 +155,33 @@ class Tuner(BaseModel):
     correction: Correction = Correction()
     outer: Momentum = Momentum()
     period: Period = Period()
-    retreated: str | None = None
+    news: str | None = None
+    """A decision made since the last round closed, which stands in for this round's."""
 
     def observe(self, record: RoundRecord, settings: Settings, algorithm: Algorithm) -> str | None:
         """Take in a round. Return what changed and why, if anything did."""
-        changes, going_on = [self.retreated], record.round < settings.rounds
-        if algorithm.tuned and going_on and not self.retreated:
-            if algorithm.correction == "control":
-                changes.append(self.correction.observe(record))
-            changes.append(self.outer.observe(record, settings.rounds))
+        changes, going_on = [self.news], record.round < settings.rounds
+        longer = False
         if settings.local_steps == "auto" and going_on:
             changes.append(self.period.observe(record))
-        self.retreated = None
+            longer = self.period.steps > 2 * record.local_steps
+        if algorithm.tuned and going_on and not self.news:
+            # Gradients shrink along a round, so a short one's c_m would overcorrect a long one.
+            measure_again = longer and not self.correction.strength
+            if algorithm.correction == "control" and not measure_again:
+                changes.append(self.correction.observe(record))
+            changes.append(self.outer.observe(record, settings.rounds))
+        self.news = None
         return "; ".join(filter(None, changes)) or None
+
+    def forgo_correction(self) -> None:
+        """With BatchNorm, clients' gradients are not those of the model that is evaluated."""
+        self.correction.rest = sys.maxsize
+        self.news = "no correction: the model uses batch statistics"
 
     def retreat(self) -> None:
         """A client diverged, perhaps because of the correction."""
         self.outer.stop()
         if self.correction.strength:
-            self.retreated = f"{self.correction.give_up()} and no momentum: a client diverged"
-        self.retreated = self.retreated or "no momentum: a client diverged"
+            self.news = f"{self.correction.give_up()} and no momentum: a client diverged"
+        self.news = self.news or "no momentum: a client diverged"
