@@ -4,6 +4,7 @@
 
 A joined and a plain copy of the CNN in examples/cnn.py take turns step by step, so that both meet
 the same noise. The joined one also logs its loss. The coordinator is a process of its own.
+Times are the training thread's processor time; nothing else of the client runs between rounds.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ import localsgd
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 from cnn import make_model
 
-STEPS = 1000
+STEPS = 500
 
 
 @contextlib.contextmanager
@@ -49,9 +50,9 @@ def joined(
 
 
 def seconds(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
+    began = time.thread_time()
     work()
-    return time.perf_counter() - began
+    return time.thread_time() - began
 
 
 def step_times(algorithm: str) -> tuple[float, float]:
@@ -82,9 +83,7 @@ def round_cost(tensors: int) -> float:
     optimizer, costs = torch.optim.SGD(model.parameters(), lr=0.1), []
     with joined(model, optimizer, "--local-steps=2"):
         for _ in range(200):
-            began = time.thread_time()
-            optimizer.step()
-            costs.append(time.thread_time() - began)
+            costs.append(seconds(optimizer.step))
     return statistics.median(costs[1::2]) - statistics.median(costs[::2])
 
 
@@ -94,7 +93,8 @@ def main() -> None:
     for algorithm in ("local-sgd", "fedprox", "scaffnew", "scaffold"):
         plain, ours = step_times(algorithm)
         print(
-            f"| `{algorithm}` | {plain * 1e3:.3f} ms | {ours * 1e3:.3f} ms | {ours / plain - 1:.1%} |"
+            f"| `{algorithm}` | {plain * 1e3:.3f} ms | {ours * 1e3:.3f} ms "
+            f"| {ours / plain - 1:.1%} |"
         )
     print("\n| Tensors | Training thread's time for a synchronisation |\n|---|---|")
     for tensors in (4, 5000):

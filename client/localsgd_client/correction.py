@@ -75,7 +75,10 @@ class Correction:
                     skipped = overflow.to(gradients[0].device).reshape(()) != 0
                     sound = [gradient.masked_fill(skipped, 0) for gradient in gradients]
                 torch._foreach_add_(batch.sums, sound, alpha=batch.sign)
-            if self._proximal:
+            if self._proximal and gradients[0].element_size() > 2:
+                torch._foreach_add_(gradients, batch.parameters, alpha=batch.sign * self._proximal)
+                torch._foreach_add_(gradients, batch.terms, alpha=-batch.sign * self._proximal)
+            elif self._proximal:  # In 16 bits, μy would round the gradient away before μx left.
                 pull = torch._foreach_sub(batch.parameters, batch.terms)
                 torch._foreach_add_(gradients, pull, alpha=batch.sign * self._proximal)
             else:

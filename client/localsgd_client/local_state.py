@@ -19,7 +19,8 @@ class LocalState:
 
     def mark(self) -> None:
         """Remember the private tensors, because no global model can mend them."""
-        self._marked = [entry.tensor.detach().clone() for entry in self._private]
+        self._marked.clear()
+        self._marked += [entry.tensor.detach().clone() for entry in self._private]
 
     @torch.no_grad()
     def roll_back(self) -> None:

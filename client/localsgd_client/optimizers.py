@@ -31,7 +31,7 @@ def held_parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def check_optimizers(optimizers: Sequence[Optimizer], weights: Weights, corrected: bool) -> None:
-    """Raise unless these optimizers train this model. `corrected` says if the algorithm corrects."""
+    """Raise unless these optimizers train this model, with `corrected` gradients if need be."""
     for optimizer in optimizers:
         # The first is the mark of the schedule-free optimizers, and the second of Apex's.
         if "train_mode" in optimizer.param_groups[0] or getattr(optimizer, "master_weights", False):

@@ -83,6 +83,7 @@ class Participant:
         self._saved: SavedState | None = None
         self._began = 0.0
         self._log_is_spoiled = False
+        self._evaluating = False
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(_unwinding_on_sigterm())
         self._cleanup.callback(ranks.close)
@@ -154,6 +155,10 @@ class Participant:
     # Each round
 
     def _after_step(self) -> None:
+        if self._evaluating:
+            raise SettingsError(
+                "`evaluate` stepped the run's optimizer; let it tune a copy instead"
+            )
         if self._log_is_spoiled:  # The loop has since logged the loss that diverged.
             self._log_is_spoiled = False
             self.log.take()
@@ -218,16 +223,16 @@ class Participant:
             self._local.roll_back()
             self._log_is_spoiled = True
         self._local.mark()
-        if self.site.state_dir:
-            self._ranks.first(self._save)
-        if plan.evaluate and self.site.evaluate:
-            self._evaluate(self.site.evaluate)
         if plan.final or plan.correction == pb.Plan.NONE:
             self._steps.begin()
         elif plan.correction == pb.Plan.PROXIMAL:
             self._steps.begin(self._weights.layout.parameter_vector(self._data), plan.proximal)
         else:
             self._steps.begin(self._shift(), 0.0, plan.exchange_controls and self._ranks.leads)
+        if self.site.state_dir:
+            self._ranks.first(self._save)
+        if plan.evaluate and self.site.evaluate:
+            self._evaluate(self.site.evaluate)
         self._began = time.monotonic()
 
     def _shift(self) -> torch.Tensor:
@@ -240,7 +245,11 @@ class Participant:
         return shift
 
     def _evaluate(self, evaluate: Evaluate) -> None:
-        own = evaluate_model(self.site.model, evaluate)
+        self._evaluating = True
+        try:
+            own = evaluate_model(self.site.model, evaluate)
+        finally:
+            self._evaluating = False
         # An `evaluate` that called `model.train()` has moved the BatchNorm statistics.
         self._weights.load(self._data)
         found = self._ranks.each(lambda: own)

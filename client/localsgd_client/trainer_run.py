@@ -56,7 +56,9 @@ class TrainerRun:
             model = model.get_submodule(self._submodule)
         except AttributeError as error:
             raise SettingsError(f"`submodule`: {error}") from None
-        options = {"process_group": distributed.group.WORLD if processes > 1 else None}
+        options: dict[str, Any] = {
+            "process_group": distributed.group.WORLD if processes > 1 else None
+        }
         self.run = join(
             self._target, model, optimizers, examples=examples, **options | self._options
         )

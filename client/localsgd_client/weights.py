@@ -17,6 +17,7 @@ from localsgd_common.layout import (
     PARAMETER,
     Layout,
     Slot,
+    allocate,
     bytes_of,
     digest,
     dtype_name,
@@ -52,6 +53,7 @@ class Weights:
         self._parts: dict[tuple[int, int], list[memoryview]] = {}
         self._copied: tuple[int, memoryview] | None = None
         self._source: tuple[Tensor, list[Tensor]] | None = None
+        self._gathered: Tensor | None = None
         self._locate()
 
     def parameters(self) -> list[Tensor]:
@@ -62,10 +64,15 @@ class Weights:
         return self._tensors[self._moving :]
 
     def parameter_vector(self) -> Tensor:
-        """Return the parameters as `capture` found them, in the layout's working dtype."""
+        """Return the parameters as `capture` found them, in memory that the next call reuses."""
         last = self.layout.parameters[-1]
-        data = bytearray().join(self.parts(0, last.offset + last.size))
-        return self.layout.parameter_vector(torch.frombuffer(data, dtype=torch.uint8))
+        if self._gathered is None:
+            self._gathered = allocate(last.offset + last.size)
+        room, position = bytes_of(self._gathered), 0
+        for part in self.parts(0, len(room)):
+            room[position : position + len(part)] = part
+            position += len(part)
+        return self.layout.parameter_vector(self._gathered)
 
     def capture(self) -> None:
         """Check that this is still the model that joined, and make its bytes ready for `parts`."""

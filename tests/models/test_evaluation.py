@@ -110,6 +110,8 @@ def test_evaluate_must_return_a_dict_and_cannot_move_the_model(tmp_path):
             assert model.running_mean == 0
         with pytest.raises(localsgd.SettingsError, match="`evaluate` must return a dict"):
             server.join("alice", model, optimizer, evaluate=lambda model: 0.5)
+        with pytest.raises(localsgd.SettingsError, match="`evaluate` stepped"):
+            server.join("alice", model, optimizer, evaluate=lambda model: optimizer.step())
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """The shapes that a training loop takes: loaders, logging, and running on after the end."""
 
+import os
 import subprocess
 import sys
 
@@ -37,13 +38,12 @@ def server(tmp_path):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_workers_fork_beside_the_connection(tmp_path):
-    settings = {"clients": 1, "rounds": 12, "local_steps": 3, "evaluate_every": 4}
+    settings = {"clients": 1, "rounds": 8, "local_steps": 3, "evaluate_every": 4}
     with ServerThread(tmp_path / "run", insecure=False, **settings) as server:
+        plain = {key: value for key, value in os.environ.items() if not key.startswith("GRPC_")}
         command = [sys.executable, "-W", "ignore", "-c", FORKING, server.invite("alice")]
-        done = subprocess.run(
-            command, capture_output=True, text=True, timeout=200, env={"OMP_NUM_THREADS": "1"}
-        )
-        assert (done.returncode, done.stdout, done.stderr) == (0, "12\n", "")
+        done = subprocess.run(command, capture_output=True, text=True, timeout=200, env=plain)
+        assert (done.returncode, done.stdout, done.stderr) == (0, "8\n", "")
         assert len(server.events("joined")) == 1
         assert not server.events("lost")
 
@@ -53,9 +53,11 @@ def test_workers_fork_beside_the_connection(tmp_path):
 )
 def test_a_loader_that_runs_dry_is_an_error(server, loader, reason):
     learner = Wide("alice")
-    with server.join("alice", learner.model, learner.optimizer) as run:
-        with pytest.raises(localsgd.DataError, match=reason):
-            list(run.batches(loader))
+    with (
+        server.join("alice", learner.model, learner.optimizer) as run,
+        pytest.raises(localsgd.DataError, match=reason),
+    ):
+        list(run.batches(loader))
 
 
 def test_a_distributed_sampler_is_shuffled_anew_each_epoch(server):

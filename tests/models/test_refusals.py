@@ -153,9 +153,11 @@ def test_one_optimizer_is_in_one_run_at_a_time(tmp_path):
     model = network()
     optimizer = sgd(model)
     with ServerThread(tmp_path / "run", clients=1, rounds=1, local_steps=2) as server:
-        with server.join("alice", model, optimizer):
-            with pytest.raises(localsgd.ModelError, match="already in a run"):
-                server.join("bob", model, optimizer)
+        with (
+            server.join("alice", model, optimizer),
+            pytest.raises(localsgd.ModelError, match="already in a run"),
+        ):
+            server.join("bob", model, optimizer)
         with server.join("alice", model, optimizer) as run:
             optimizer.step()
             assert not run.finished
