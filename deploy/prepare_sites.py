@@ -4,15 +4,13 @@ Usage: prepare_sites.py RUN HOST:PORT SITES, where SITES holds one folder for ea
 """
 
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
 from localsgd.digits import sites
 from localsgd_common.invite import Invite
-from localsgd_server.access import create_invite
-from localsgd_server.access_folder import AccessFolder
+from localsgd_server.access import create_invite, was_made_by
 
 HEADER = ",".join([*(f"pixel_{number}" for number in range(64)), "digit"])
 
@@ -22,9 +20,8 @@ def prepare(run: Path, address: str, folders: Path) -> None:
     for name, digits in sites().items():
         folder = folders / name
         invite = folder / "site.invite"
-        with closing(AccessFolder(run)) as access:
-            if invite.exists() and access.holder(Invite.load(invite).secret):
-                continue
+        if invite.exists() and was_made_by(run, Invite.load(invite)):
+            continue
         for file, rows in (
             ("train.csv", np.c_[digits.train_pixels, digits.train_labels]),
             ("test.csv", np.c_[digits.test_pixels, digits.test_labels]),

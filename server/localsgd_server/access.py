@@ -79,6 +79,14 @@ def create_invite(
     return invite
 
 
+def was_made_by(directory: Path, invite: Invite) -> bool:
+    """Whether the run in `directory` made `invite`, even if it has revoked it since."""
+    if not (directory / FOLDER_NAME).is_dir():
+        return False
+    with closing(AccessFolder(directory)) as folder:
+        return folder.holder(invite.secret) is not None
+
+
 def revoke_invite(directory: Path, name: str) -> None:
     """Shut `name` out. A running coordinator ends its stream within about a second."""
     check_name(name)

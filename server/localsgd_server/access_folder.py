@@ -50,7 +50,9 @@ class AccessFolder:
         self.token_file = self.path / "token"
         self._address_file = self.path / "address"
         with self._storage():
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # A parent would not get the mode, and this one will hold the weights.
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.mkdir(mode=0o700, exist_ok=True)
             with FileLock(self.path / "lock"):
                 self._database = self._open_database()
                 if not self.identity_file.exists():

@@ -171,6 +171,11 @@ def test_the_folder_is_private_and_holds_no_invite_secret(tmp_path):
         assert (tmp_path / "access" / name).stat().st_mode & 0o077 == 0
 
 
+def test_a_run_folder_that_an_invite_makes_is_private(tmp_path):
+    create_invite(tmp_path / "run", "alice")
+    assert (tmp_path / "run").stat().st_mode & 0o077 == 0
+
+
 def test_openssl_accepts_the_runs_certificates_and_they_never_expire(tmp_path):
     with door(tmp_path) as run:
         invite = create_invite(tmp_path, "alice")

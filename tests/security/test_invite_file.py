@@ -2,6 +2,7 @@
 
 import json
 import random
+from pathlib import Path
 
 import pytest
 
@@ -149,6 +150,11 @@ def test_inviting_twice_or_onto_another_file_loses_nothing(tmp_path, monkeypatch
             invite_command("alice")
         with pytest.raises(StorageError, match="not an invite for bob"):
             invite_command("bob", out=tmp_path / "alice.invite")
+        with pytest.raises(StorageError, match="another run than rnu"):
+            invite_command("alice", dir=Path("rnu"))
+        assert not Path("rnu").exists()
+        with pytest.raises(SettingsError, match="cannot name a client"):
+            invite_command("a" * 300)
         with pytest.raises(StorageError, match="No such file"):
             invite_command("alice", out=tmp_path / "none" / "a.invite", replace=True)
         assert knock(Endpoint.parse("alice.invite")) == "alice"

@@ -1,5 +1,6 @@
 """`localsgd invite`."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from localsgd_common.errors import AccessError, StorageError
@@ -31,13 +32,15 @@ def invite(
         For a coordinator or proxy with a certificate of your own: the PEM file of the authority
         that signed it, or `public` for one that browsers trust.
     replace
-        Revoke the invite that this name already has.
+        Revoke the invite that this name already has, or overwrite its invite to another run.
     """
+    from localsgd_common.invite import check_name
     from localsgd_server.access import create_invite
 
+    check_name(name)
     out = out or Path(f"{name}.invite")
-    if out.exists() and not _is_invite_for(name, out):
-        raise StorageError(f"{out} exists and is not an invite for {name}; choose another `--out`")
+    if out.exists():
+        _require_expendable(out, name, dir, replace)
     is_new = not dir.exists()
     made = create_invite(
         dir,
@@ -54,10 +57,18 @@ def invite(
         print("If that machine knows this one by another address, edit `address` in the file.")
 
 
-def _is_invite_for(name: str, path: Path) -> bool:
+def _require_expendable(out: Path, name: str, directory: Path, replace: bool) -> None:
+    """The file may be the only copy of a secret."""
     from localsgd_common.invite import Invite
+    from localsgd_server.access import was_made_by
 
-    try:
-        return path.is_file() and Invite.load(path).name == name
-    except AccessError:
-        return False
+    old = None
+    with suppress(AccessError):
+        old = Invite.load(out) if out.is_file() else None
+    if old is None or old.name != name:
+        raise StorageError(f"{out} exists and is not an invite for {name}; choose another `--out`")
+    if not (replace or was_made_by(directory, old)):
+        raise StorageError(
+            f"{out} is an invite to another run than {directory}; "
+            "choose another `--out`, or overwrite it with `--replace`"
+        )
