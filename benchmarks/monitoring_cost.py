@@ -150,7 +150,7 @@ def print_latency(megabytes: float, seconds: float) -> None:
         first, start = fetch(port, "/status")["round"], time.perf_counter() + 0.5
         latencies = [each for part in threads.map(read, range(READERS)) for each in part]
         rounds = fetch(port, "/status")["round"] - first
-    marks = statistics.quantiles(latencies, n=100)
+    marks = statistics.quantiles(latencies, n=100, method="inclusive")
     times = map(duration, (marks[49], marks[98], max(latencies)))
     print_row(f"4 × {megabytes:g} MB", len(latencies), rounds, *times)
 
