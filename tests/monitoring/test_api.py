@@ -163,6 +163,14 @@ def test_a_download_leaves_nothing_behind_even_if_abandoned(run, http):
         assert set(run.directory.iterdir()) == before
 
 
+def test_what_a_killed_download_left_is_removed_at_the_next_start(run):
+    left = run.directory / ".download-abc"
+    left.mkdir()
+    (left / "model.safetensors").write_bytes(run.model)
+    with serving(run):
+        assert not left.exists()
+
+
 def test_readers_share_one_poll_and_hear_how_the_run_ended(run):
     with httpx.Client(trust_env=False, timeout=60) as http:
         with serving(run) as url:

@@ -1,6 +1,7 @@
 """The routes. Handlers are coroutines, so that the run is touched only from its own loop."""
 
 import asyncio
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -29,6 +30,8 @@ from localsgd_server.web.schema import (
     Timeline,
 )
 from localsgd_server.web.view import RunView
+
+_DOWNLOAD = ".download-"
 
 After = Annotated[int, Query(ge=-1, le=LARGEST, description="The `next` of the previous page.")]
 Limit = Annotated[int, Query(ge=1, le=1000)]
@@ -165,7 +168,7 @@ def steering_routes(run: RunView) -> APIRouter:
         try:
             # The folder goes as soon as the file is open, so a broken download leaves nothing.
             async with one_export:
-                with tempfile.TemporaryDirectory(prefix=".download-", dir=run.directory) as folder:
+                with tempfile.TemporaryDirectory(prefix=_DOWNLOAD, dir=run.directory) as folder:
                     path = Path(folder, "model.safetensors")
                     await run.export(path)
                     size, file = path.stat().st_size, path.open("rb")
@@ -175,6 +178,12 @@ def steering_routes(run: RunView) -> APIRouter:
         return ByteStream(_chunks(file), headers=headers)
 
     return routes
+
+
+def remove_unfinished_downloads(directory: Path) -> None:
+    """A kill while a download was being prepared leaves a whole model behind."""
+    for folder in directory.glob(f"{_DOWNLOAD}*"):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _attachment(name: str) -> dict[str, str]:

@@ -11,6 +11,7 @@ from localsgd_common.address import is_wildcard, join_address, split_address
 from localsgd_common.errors import NetworkError
 from localsgd_common.settings import Settings
 from localsgd_server.http_guard import guard
+from localsgd_server.web.api import remove_unfinished_downloads
 from localsgd_server.web.app import create_app
 from localsgd_server.web.feed import Feed
 from localsgd_server.web.queries import HistoryReader
@@ -36,6 +37,7 @@ async def serve_http(run: RunView, settings: Settings, token: str) -> AsyncItera
         closing(HistoryReader(run.directory)) as for_requests,
         closing(HistoryReader(run.directory)) as for_feed,
     ):
+        remove_unfinished_downloads(run.directory)
         feed = Feed(run, for_feed)
         app = guard(create_app(run, for_requests, feed), token, settings)
         config = uvicorn.Config(
