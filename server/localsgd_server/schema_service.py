@@ -20,10 +20,15 @@ from localsgd_server.history import History
 Context = grpc.aio.ServicerContext[Any, Any]
 Identify = Callable[[Context], Awaitable[str]]
 Note = Callable[[EventKind, str | None, str], None]
+Excuse = Callable[[int], None]
+"""Says how many of `clients` round 1 need not wait for."""
 
+MENDING_SECONDS = 20.0
+"""How long the others wait for a refused site to come back."""
 TIE_SECONDS = 10.0
 """How long an even split over a column waits for another site to settle it."""
 _REPORT_SECONDS = 1.0
+_EXCUSED_DOCUMENT = "excused_sites"
 
 
 @dataclass
@@ -33,13 +38,16 @@ class _WaitingSite:
 
 
 class SchemaService:
-    """Collects summaries until `clients` sites fit together, then serves the card they made."""
+    """Collects summaries from `clients` sites, then serves the card of those that fit."""
 
-    def __init__(self, settings: Settings, history: History, identify: Identify, note: Note):
-        if schema_merge.IMPLIED_TASK.get(settings.model, settings.task) != schema_merge.fixed_task(
-            settings
-        ):
+    def __init__(
+        self, settings: Settings, history: History, identify: Identify, note: Note, excuse: Excuse
+    ) -> None:
+        task = schema_merge.fixed_task(settings)
+        if schema_merge.IMPLIED_TASK.get(settings.model, task) != task:
             raise SettingsError("`logistic` is for classification, and `linear` for regression")
+        self._excuse = excuse
+        excuse(int(history.document(_EXCUSED_DOCUMENT) or 0))
         self._settings = settings
         self._history = history
         self._identify = identify
@@ -47,7 +55,7 @@ class SchemaService:
         self._card = _stored_card(history, settings)
         self._waiting: dict[str, _WaitingSite] = {}
         self._refusals: dict[str, str] = {}
-        self._tie: asyncio.TimerHandle | None = None
+        self._timer: asyncio.TimerHandle | None = None
 
     @property
     def waiting_reason(self) -> str | None:
@@ -70,7 +78,9 @@ class SchemaService:
             yield self._refusal(name, f"{name} sent a summary that this version cannot read")
             return
         if problem := schema_merge.check_alone(name, site.summary, self._settings):
-            yield self._refusal(name, problem)
+            refusal = self._refusal(name, problem)
+            self._decide()  # It may have been the last one that the others were waiting for.
+            yield refusal
             return
         if name in self._waiting:
             self._refuse(name, f"another process has offered data as {name}")
@@ -90,26 +100,34 @@ class SchemaService:
             if self._waiting.get(name) is site:
                 del self._waiting[name]
 
-    def _decide(self, *, break_ties: bool = False) -> None:
-        if self._tie:
-            self._tie.cancel()
-        if self._card is None and len(self._waiting) >= self._settings.clients:
-            self._try_to_agree(break_ties)
+    def _decide(self, *, break_ties: bool = False, go_on: bool = False) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._card is None:
+            self._try_to_agree(break_ties, go_on)
         if self._card:
             for name, site in list(self._waiting.items()):
                 del self._waiting[name]
                 site.verdict.set_result(self._verdict(name, site.summary, self._card))
 
-    def _try_to_agree(self, break_ties: bool) -> None:
+    def _decide_later(self, seconds: float, **flags: bool) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, lambda: self._decide(**flags))
+
+    def _try_to_agree(self, break_ties: bool, go_on: bool) -> None:
+        if len(self._waiting.keys() | self._refusals.keys()) < self._settings.clients:
+            return
         conflicts = schema_merge.find_conflicts(self._summaries())
         for name, conflict in conflicts.items():
             if conflict.outvoted or break_ties:
                 self._refuse(name, conflict.message)
         if conflicts.keys() & self._waiting.keys():
-            loop = asyncio.get_running_loop()
-            self._tie = loop.call_later(TIE_SECONDS, lambda: self._decide(break_ties=True))
+            self._decide_later(TIE_SECONDS, break_ties=True)
             return
-        if len(self._waiting) < self._settings.clients:
+        if len(self._waiting) < self._settings.quorum:
+            return
+        excused = max(0, self._settings.clients - len(self._waiting))
+        if excused and not go_on:
+            self._decide_later(MENDING_SECONDS, go_on=True)
             return
         try:
             card = schema_merge.merge(self._summaries(), self._settings)
@@ -123,9 +141,11 @@ class SchemaService:
                 self._refuse(name, problem)
                 self._decide()
                 return
+        self._history.put_document(_EXCUSED_DOCUMENT, str(excused))
         self._history.put_document(CARD_DOCUMENT, card.model_dump_json(exclude_none=True))
         self._history.flush()
         self._card = card
+        self._excuse(excused)
         outcome = f"{len(card.classes)} classes" if card.classes else "a number"
         agreed = f"{card.model} model from {card.inputs} inputs to `{card.target}` ({outcome})"
         self._note("decision", None, f"{len(self._waiting)} sites agreed on a {agreed}")
@@ -171,9 +191,14 @@ def _stored_card(history: History, settings: Settings) -> ModelCard | None:
 
 
 def add_schema_service(
-    server: grpc.aio.Server, settings: Settings, history: History, identify: Identify, note: Note
+    server: grpc.aio.Server,
+    settings: Settings,
+    history: History,
+    identify: Identify,
+    note: Note,
+    excuse: Excuse = lambda count: None,
 ) -> SchemaService:
-    service = SchemaService(settings, history, identify, note)
+    service = SchemaService(settings, history, identify, note, excuse)
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "GetPlan": grpc.unary_unary_rpc_method_handler(
             service.get_plan, PlanRequest.FromString, Plan.SerializeToString

@@ -31,6 +31,11 @@ GOOD = {"age": AGES, "ward": ["north", "south"] * 20, "y": ["ill"] * 20 + ["well
 AGE_AS_TEXT = GOOD | {"age": ["young", "old"] * 20}
 
 
+@pytest.fixture(autouse=True)
+def wait_for_refused_sites(monkeypatch):
+    monkeypatch.setattr(schema_service, "MENDING_SECONDS", 1000)
+
+
 def site_of(columns):
     source = from_arrow("t", pa.table(columns), ReadOptions())
     return prepare_site(source, None, "y", 0, ColumnChoices())

@@ -65,6 +65,12 @@ def test_command_writes_csv_whose_text_stays_text(model, tmp_path, capsys):
         predict(model, data, out=data)
 
 
+def test_a_site_s_copy_remembers_its_missing_markers(model):
+    Predictor(CARD, load_model(model).module, ("-999",)).save(model)
+    shares = load_model(model).predict(DATA | {"AGE": [50, -999, 20]}).probabilities["-1"]
+    np.testing.assert_allclose(shares, 1 / (1 + np.exp(LOGITS)))
+
+
 def test_data_that_does_not_fit(model):
     with pytest.raises(DataError, match=r"no column `age`\. The nearest is `ages`"):
         load_model(model).predict({"ages": [1], "ward": ["1"]})

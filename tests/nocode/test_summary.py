@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from localsgd_client.nocode.agreement import summary_text
-from localsgd_client.nocode.readers import from_arrow
+from localsgd_client.nocode.readers import from_arrow, read
 from localsgd_client.nocode.site import prepare_site
 from localsgd_client.nocode.source import ReadOptions
 from localsgd_client.nocode.summary import ColumnChoices, moments
@@ -75,3 +75,21 @@ def test_held_out_rows_are_apart_from_training_and_from_the_summary():
     site = site_of(patients() | {"y": [None] * 10 + [0, 1] * 45}, holdout=0.2)
     assert sorted([*site.training.rows, *site.held_out.rows]) == list(range(10, 100))
     assert (site.summary.rows, len(site.held_out.rows)) == (72, 18)
+
+
+def test_a_rare_libsvm_feature_is_not_even_named(tmp_path):
+    (tmp_path / "t").write_text("1 1:1\n0 2:1\n" * 10 + "1 4711:1\n")
+    site = prepare_site(read(tmp_path / "t", ReadOptions()), None, None, 0, ColumnChoices())
+    assert [column.name for column in site.summary.columns] == ["1", "2"]
+
+
+def test_a_site_s_only_class_may_be_none():
+    assert site_of({"x": [1.0] * 6, "y": ["None"] * 6}).summary.target.values == ("None",)
+
+
+def test_folders_of_splits_are_not_classes(tmp_path):
+    for split in ("Train", "test"):
+        (tmp_path / split / "cat").mkdir(parents=True)
+        (tmp_path / split / "cat" / "1.png").touch()
+    with pytest.raises(DataError, match="splits, not classes"):
+        prepare_site(read(tmp_path, ReadOptions()), None, None, 0, ColumnChoices())

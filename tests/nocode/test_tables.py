@@ -99,6 +99,7 @@ REFUSED = {
     + "1,5;x",
     "'unknown' is not a plain number": "a,b\n"
     + "".join(f"{n},x\n" + "unknown,x\n" * 2 for n in range(10)),
+    "'1.250' may have a decimal mark": "a\tb\n950\tx\n1.250\ty\n",
     "rows of totals": CLEAN + "Total,,1217.125\n",
     "'price' is not a plain number": "town,price\na,1\nb,2\ntown,price\nc,3\n",
 }

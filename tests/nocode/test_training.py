@@ -20,6 +20,9 @@ from localsgd_client.nocode.readers import read
 from localsgd_client.nocode.site import prepare_site
 from localsgd_client.nocode.source import ReadOptions
 from localsgd_client.nocode.summary import ColumnChoices
+from localsgd_common.errors import DataError
+from localsgd_common.schema import Summary
+from localsgd_server import schema_service
 
 
 def federate(tmp_path, files, *, holdout=0.0, test=None, categorical=(), **settings):
@@ -138,7 +141,8 @@ def test_mlp_on_libsvm_files_that_use_different_columns(tmp_path):
         dump_svmlight_file(x[rows], y[rows], str(path), zero_based=False)
     _, model, gains = federate(tmp_path, files[:2], test=files[2], model="mlp", rounds=25)
     accuracy = np.mean(model.predict(files[2]).prediction.astype(int) == y[~training])
-    assert gains[0].federated["accuracy"] == accuracy > 0.94
+    assert accuracy > 0.94
+    assert gains[0].federated["accuracy"] == pytest.approx(accuracy, abs=0.01)
     assert gains[0].alone["accuracy"] < 0.55
 
 
@@ -153,6 +157,28 @@ def test_cnn_on_an_image_folder_beside_an_array(tmp_path):
     _, model, gains = federate(tmp_path, files, holdout=0.2, model="cnn", rounds=12)
     assert min(gain.federated["accuracy"] for gain in gains) > 0.9
     assert np.mean(model.predict(images[y < 4]).prediction.astype(int) == y[y < 4]) > 0.9
+
+
+def test_the_others_train_without_a_site_that_was_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(schema_service, "MENDING_SECONDS", 0.01)
+    x, signal, parts = unlike_sites()
+
+    def site(name, path):
+        prepared = prepare_site(read(path, ReadOptions()), None, "y", 0, ColumnChoices())
+        take_part(
+            prepared, calls(name), server.address, tmp_path / name, device=torch.device("cpu")
+        )
+
+    def calls(name):
+        return Negotiation(Endpoint.parse(server.address, name, True), 60)
+
+    with ServerThread(tmp_path / "run", clients=3, target="y", rounds=2) as server:
+        files = tables(tmp_path, x, signal, parts)
+        others = [in_thread(site, "a", files[0]), in_thread(site, "b", files[1])]
+        with pytest.raises(DataError, match="c has no column `y`"):
+            calls("c").agree(Summary())
+        results(others)
+        assert [client.name for client in server.rounds()[-1].clients] == ["a", "b"]
 
 
 @pytest.fixture

@@ -135,6 +135,7 @@ def client(
         out,
         device=choose_device(device),
         state_dir=state_dir,
+        missing=files.missing,
         watch=watch_client,
     )
     if gain:

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from localsgd.file_options import FileOptions, Repeated, split_names
@@ -34,7 +35,8 @@ def predict(
     if out and out.exists() and any(path.exists() and out.samefile(path) for path in (model, data)):
         raise SettingsError(f"--out would overwrite {out}, which is an input")
     predictor = load_model(model)
-    source = (files or FileOptions()).read(data)
+    files = files or FileOptions()
+    source = replace(files, missing=(*files.missing, *predictor.missing)).read(data)
     kept = [source.require(name) for name in split_names(keep)]
     if source.images:
         kept = list(source.columns.values())  # The file names.

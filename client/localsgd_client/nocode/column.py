@@ -42,8 +42,8 @@ class Notation:
 
     decimal: DecimalMark | None = None
     """The decimal mark, if the user named it or the file's numbers show it."""
-    semicolons: bool = False
-    """Where semicolons separate cells, 1.234 may well be over a thousand."""
+    any_locale: bool = False
+    """Unless commas separate the cells, 1.234 may well be over a thousand."""
     missing: tuple[str, ...] = ()
     """The user's own markers of a missing value."""
 
@@ -66,7 +66,8 @@ def _doubtful(texts: pa.Array, fits: dict[DecimalMark, Mask], mark: DecimalMark)
     """Find cells such as 1.234 that `mark` would make thousands on the word of a slip or two."""
     either = fits["."] & fits[","]
     grouped = either & _matches(texts, "," if mark == "." else r"\.")
-    return grouped & (grouped.sum() > 10 * (fits[mark] & ~either).sum())
+    outnumber = grouped.sum() > 10 * (fits[mark] & ~either).sum()
+    return grouped if outnumber else np.zeros_like(grouped)
 
 
 @dataclass(frozen=True)
@@ -166,7 +167,7 @@ class Column:
 
     @property
     def _default_mark(self) -> DecimalMark | None:
-        return self._notation.decimal or (None if self._notation.semicolons else ".")
+        return self._notation.decimal or (None if self._notation.any_locale else ".")
 
     @cached_property
     def _distinct(self) -> tuple[Indices, pa.Array]:
@@ -202,7 +203,7 @@ class Column:
         mark = marks[0] if len(marks) == 1 else self._default_mark or "."
         if not self._notation.decimal:
             unclear = _doubtful(texts, fits, mark)
-            if len(marks) == 2 and self._notation.semicolons:
+            if len(marks) == 2 and self._notation.any_locale:
                 unclear |= _doubtful(texts, fits, ",")
             if unclear.any():
                 raise self._error(

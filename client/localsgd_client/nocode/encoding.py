@@ -64,8 +64,10 @@ def warn_of_unknown_categories(source: Source, card: ModelCard) -> None:
 
 
 def _numbers(source: Source, feature: Feature, rows: Indices, absent: frozenset[str]) -> Numbers:
-    if source.sparse and feature.name.isdigit() and source.find(feature.name) is None:
-        return np.zeros(len(rows))
+    if source.sparse and feature.name.isdigit():
+        column = source.find(feature.name)
+        if column is None or feature.name in absent:
+            return np.zeros(len(rows))
     if feature.name in absent:
         return np.full(len(rows), np.nan)
     return source.require(feature.name).numbers[rows]

@@ -36,6 +36,7 @@ def take_part(
     *,
     device: torch.device,
     state_dir: Path | None = None,
+    missing: tuple[str, ...] = (),
     watch: Callable[[Run], AbstractContextManager[None]] = lambda _: contextlib.nullcontext(),
 ) -> Gain | None:
     """Write the final model to `out`. `coordinator` is the invite or address, as for `join`."""
@@ -73,7 +74,7 @@ def take_part(
     ):
         for batch in run.batches(trainer):
             run.log(loss=trainer.step(batch, run.round / run.rounds))
-    Predictor(card, trainer.model).save(out)
+    Predictor(card, trainer.model, missing).save(out)
     _log.info("wrote the model to %s", out)
     if not len(held_out):
         return None

@@ -1,6 +1,7 @@
 """A trained no-code model as one file, and predictions from it."""
 
 import csv
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -14,7 +15,7 @@ import safetensors
 import safetensors.torch
 import torch
 from numpy.typing import NDArray
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from localsgd_client.nocode.column import Column, Numbers
 from localsgd_client.nocode.encoding import encode_inputs, warn_of_unknown_categories
@@ -24,6 +25,7 @@ from localsgd_client.nocode.source import ReadOptions, Source
 from localsgd_common.errors import DataError, StorageError
 from localsgd_common.schema import CARD_METADATA_KEY, ModelCard, number_text
 
+_MISSING_KEY = "localsgd.missing"
 _CHUNK_ROWS = 1 << 16
 _FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]*([eE][+-]?\d+)?$))")
 
@@ -70,12 +72,15 @@ class Predictor:
 
     card: ModelCard
     module: torch.nn.Module
+    missing: tuple[str, ...] = ()
+    """The markers of a missing value that the site trained with. Only its own copy has them."""
 
     def predict(self, data: Any, **options: Any) -> Predictions:
         """Predict for a path, a dict of columns, a list of dicts, a data frame or an array.
 
         `options` are those of `localsgd predict` for reading: `columns`, `encoding` and so on.
         """
+        options["missing"] = (*options.get("missing", ()), *self.missing)
         source = data if isinstance(data, Source) else _source(data, ReadOptions(**options))
         warn_of_unknown_categories(source, self.card)
         size = max(1, 64 * _CHUNK_ROWS // self.card.inputs)
@@ -91,6 +96,7 @@ class Predictor:
     def save(self, path: Path) -> None:
         tensors = {name: value.cpu() for name, value in self.module.state_dict().items()}
         metadata = {CARD_METADATA_KEY: self.card.model_dump_json(exclude_none=True)}
+        metadata[_MISSING_KEY] = json.dumps(self.missing)
         partial = path.with_name(f".{path.name}.partial")
         try:
             partial.write_bytes(safetensors.torch.save(tensors, metadata))
@@ -120,19 +126,20 @@ def load_model(path: str | os.PathLike[str]) -> Predictor:
         path /= "model.safetensors"
     try:
         with safetensors.safe_open(path, "pt") as file:
-            stored = (file.metadata() or {}).get(CARD_METADATA_KEY)
+            metadata = file.metadata() or {}
         tensors = safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise StorageError(f"cannot read the model {path}: {error}") from None
-    if stored is None:
+    if CARD_METADATA_KEY not in metadata:
         raise StorageError(
             f"{path} holds weights without preprocessing, so it is not from a no-code run; "
             "load it into your own model with `load_state_dict`"
         )
     try:
-        card = ModelCard.model_validate_json(stored)
+        card = ModelCard.model_validate_json(metadata[CARD_METADATA_KEY])
+        missing = TypeAdapter(tuple[str, ...]).validate_json(metadata.get(_MISSING_KEY, "[]"))
         module = build_model(card)
         module.load_state_dict(tensors)
     except (ValidationError, RuntimeError):
         raise StorageError(f"{path} is damaged, or from a newer localsgd") from None
-    return Predictor(card, module.eval())
+    return Predictor(card, module.eval(), missing)

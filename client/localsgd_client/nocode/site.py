@@ -13,10 +13,11 @@ from localsgd_client.nocode.encoding import (
     warn_of_unknown_categories,
 )
 from localsgd_client.nocode.source import Source
-from localsgd_client.nocode.summary import ColumnChoices, summarise
+from localsgd_client.nocode.summary import ColumnChoices, is_quantity, summarise
 from localsgd_common.errors import DataError
 from localsgd_common.schema import MIN_ROWS, ModelCard, Summary, column_key
 
+_SPLITS = frozenset({"train", "test", "testing", "val", "valid", "validation"})
 _log = logging.getLogger("localsgd")
 
 
@@ -89,7 +90,12 @@ def _labelled(source: Source, name: str | None) -> Part:
     target = source.labels
     if target is None:
         target = _target_column(source, name)
-    filled = ~np.isnan(target.numbers) if target.kind == "number" else target.labels.codes >= 0
+    if source.images and "train" in target.labels.keys and _SPLITS.issuperset(target.labels.keys):
+        raise DataError(
+            f"the folders in {source.origin} are splits, not classes; "
+            "give the training folder to --data, and the other to --test"
+        )
+    filled = ~np.isnan(target.numbers) if is_quantity(target) else target.labels.codes >= 0
     if lacking := source.rows - int(filled.sum()):
         _log.warning(
             "%s: %d rows have no `%s` and are left out", source.origin, lacking, target.name

@@ -46,7 +46,7 @@ def read_delimited(origin: str, utf8: bytes, options: ReadOptions) -> Source:
         raise DataError(f"{origin} has {width} columns, but --columns names {len(names)}")
     check_size(origin, 0, len(names))
     cells = _split(origin, body, delimiter, len(names))
-    return _table(origin, names, cells, options, semicolons=delimiter == ";")
+    return _table(origin, names, cells, options, any_locale=delimiter != ",")
 
 
 def _even_rows(lines: list[str], delimiter: str) -> int:
@@ -181,7 +181,7 @@ def _table(
     cells: list[Numbers | pa.ChunkedArray],
     options: ReadOptions,
     *,
-    semicolons: bool = False,
+    any_locale: bool = False,
 ) -> Source:
     texts = [column for column in cells if not isinstance(column, np.ndarray)]
     if len(texts) == len(cells):
@@ -191,7 +191,7 @@ def _table(
         if len(column) > 2 and _TOTAL.fullmatch(last) and _looks_like_a_footer(column, cells):
             raise DataError(f"{origin} ends with a row marked {last!r}; delete rows of totals")
     decimal = options.decimal or decimal_mark_shown(texts)
-    notation = Notation(decimal, semicolons, options.missing)
+    notation = Notation(decimal, any_locale, options.missing)
     return Source(origin, len(cells[0]), named_columns(origin, names, cells, notation))
 
 

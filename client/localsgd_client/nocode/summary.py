@@ -68,6 +68,8 @@ def summarise(source: Source, target: Column, rows: Indices, choices: ColumnChoi
     for column in () if source.images else source.columns.values():
         if column is target or column in ignored:
             continue
+        if source.sparse and np.count_nonzero(column.numbers[rows]) < MIN_ROWS:
+            continue  # Merely naming it would reveal a rare value.
         if len(column.name) > MAX_TEXT:
             raise DataError(
                 f"{source.origin}: the column name `{column.name[:40]}...` is longer than "
@@ -135,7 +137,7 @@ def _describe(column: Column, rows: Indices, categorical: bool, vouched: bool) -
 
 def _describe_target(target: Column, rows: Indices, may_be_classes: bool) -> ColumnSummary:
     name = target.name[:MAX_TEXT]
-    if target.kind != "number":
+    if not is_quantity(target):
         values, share = _common_values(target, rows)
         sent = _within_limits(target, values if share >= 0.5 else ())
         return ColumnSummary(name=name, kind="text", values=sent)
@@ -147,6 +149,11 @@ def _describe_target(target: Column, rows: Indices, may_be_classes: bool) -> Col
     return ColumnSummary(
         name=name, kind="number", present=len(rows), moments=moments(numbers), values=classes
     )
+
+
+def is_quantity(target: Column) -> bool:
+    """Whether it holds numbers. A site's only class may be "none", which is no missing number."""
+    return target.kind == "number" and not np.isnan(target.numbers).all()
 
 
 def _common_values(column: Column, rows: Indices) -> tuple[tuple[str, ...], float]:
