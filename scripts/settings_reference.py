@@ -4,8 +4,13 @@ import json
 
 from localsgd.settings_flags import choices
 from localsgd_common.settings import Settings
-from localsgd_server.run_folder import FIXED, NOT_REMEMBERED
+from localsgd_server.run_folder import FIXED, NOT_REMEMBERED, PICK_THE_BEST
 
+ON_RESUME = {
+    "fixed": FIXED,
+    "fixed once there is a best model": PICK_THE_BEST,
+    "per start": NOT_REMEMBERED,
+}
 INTRODUCTION = """\
 # Settings
 
@@ -39,7 +44,7 @@ def reference() -> str:
         meaning = field.description
         if words := choices(field.annotation):
             meaning += " One of " + ", ".join(f"`{word}`" for word in words) + "."
-        resume = "fixed" if name in FIXED else "per start" if name in NOT_REMEMBERED else ""
+        resume = next((rule for rule, names in ON_RESUME.items() if name in names), "")
         lines.append(f"| `{name}` | {default} | {meaning} | {resume} |")
     return "\n".join(lines) + "\n"
 

@@ -122,6 +122,8 @@ class Settings(BaseModel):
     """The PEM private key of `tls_certificate`."""
     public_status: bool = False
     """Serve status without the token on addresses other than loopback."""
+    http_hosts: tuple[str, ...] = ()
+    """Names by which HTTP may be reached, besides loopback. Default: any, unless on loopback."""
 
     # Resources and output
     max_model_mb: Annotated[int, Field(ge=1)] = 16_000
@@ -136,7 +138,7 @@ class Settings(BaseModel):
     def _resolve_alias(cls, name: AlgorithmName) -> AlgorithmName:
         return "local-sgd" if name == "fedavg" else name
 
-    @field_validator("private", mode="before")
+    @field_validator("private", "http_hosts", mode="before")
     @classmethod
     def _split_patterns(cls, value: object) -> object:
         return [part.strip() for part in value.split(",")] if isinstance(value, str) else value

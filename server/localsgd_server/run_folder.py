@@ -20,7 +20,7 @@ from localsgd_server.model_files import BEST_MODEL
 # These belong to one start, so that leaving `insecure` out turns it off again.
 NOT_REMEMBERED = (
     "listen", "http", "insecure", "tls_certificate", "tls_key", "public_status", "spool_mb",
-    "tensorboard",
+    "tensorboard", "http_hosts",
 )  # fmt: skip
 # The saved state, or the clients', means something else under another value of these.
 FIXED = (
