@@ -46,6 +46,7 @@ services:
       LOCALSGD_ROUNDS: ${LOCALSGD_ROUNDS:-100}
       LOCALSGD_HTTP: 0.0.0.0:8000
       LOCALSGD_PUBLIC_STATUS: "true" # The port is published on the host's loopback only.
+      LOCALSGD_HTTP_HOSTS: coordinator # So no web page can reach that port by a name of its own.
     ports: ["127.0.0.1:${STATUS_PORT:-8000}:8000"]
     volumes: [run:/work]
     healthcheck:

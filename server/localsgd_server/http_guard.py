@@ -21,12 +21,13 @@ def guard(app: ASGIApp, token: str, settings: Settings) -> ASGIApp:
     """Wrap `app`, so that a request that is not allowed never reaches it."""
     on_loopback = is_loopback(split_address(settings.http)[0])
     open_status = on_loopback or settings.public_status
+    names = {name.lower() for name in settings.http_hosts}
 
     def refusal(scope: Scope) -> JSONResponse | None:
         headers = Headers(scope=scope)
         # Any web page can point a name of its own at 127.0.0.1, and then read what answers.
-        if on_loopback and not _names_loopback(headers.get("host", "")):
-            detail = "the Host header must be localhost or a loopback address"
+        if (on_loopback or names) and not _is_known(headers.get("host", ""), names):
+            detail = "the Host header must be localhost, a loopback address or in `http_hosts`"
             return JSONResponse({"detail": detail}, 403)
         reading = scope.get("method") in ("GET", "HEAD")
         path = scope["path"]
@@ -45,11 +46,12 @@ def guard(app: ASGIApp, token: str, settings: Settings) -> ASGIApp:
     return guarded
 
 
-def _names_loopback(host_header: str) -> bool:
+def _is_known(host_header: str, names: set[str]) -> bool:
     try:
-        return is_loopback(urlsplit(f"//{host_header}").hostname or "")
+        host = urlsplit(f"//{host_header}").hostname or ""
     except ValueError:
         return False
+    return is_loopback(host) or host in names
 
 
 def _offered_token(headers: Headers, reading: bool) -> bytes:

@@ -83,6 +83,7 @@ def test_up_trains_with_each_site_kept_apart(compose, tmp_path):
     assert status["metrics"]["accuracy"] >= 0.9
     assert compose.exit_codes() == [0] * 4
     assert httpx.get(f"{compose.url}/model").status_code == 401
+    assert httpx.get(f"{compose.url}/status", headers={"Host": "a.example"}).status_code == 403
     compose("cp", "coordinator:/work/run/model.safetensors", tmp_path)
     assert load_file(tmp_path / "model.safetensors")
 

@@ -63,3 +63,12 @@ def test_loopback_answers_only_to_its_own_names():
     for host in ["", "a.example", "localhost.example:8000", "127.0.0.1.example", "[", "0.0.0.0"]:
         assert status(LOOPBACK, host) == 403
     assert status(EXPOSED, "a.example") == 200
+
+
+@pytest.mark.parametrize("settings", [LOOPBACK, PUBLIC])
+def test_http_hosts_are_the_only_other_names(settings):
+    http = browser(settings | {"http_hosts": "Coordinator, 10.0.0.5"})
+    for host in ["coordinator:8000", "10.0.0.5", "localhost:8000", "127.0.0.1:8000"]:
+        assert http.get("/status", headers={"Host": host}).status_code == 200
+    for host in ["", "a.example:8000", "coordinator.example"]:
+        assert http.get("/status", headers={"Host": host}).status_code == 403
