@@ -11,7 +11,7 @@ demo: .venv/installed
 	$(BIN)/localsgd demo
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses=2 -m "not slow"
+	$(BIN)/pytest --numprocesses=2 -m "not slow and not compose"
 
 test-all: .venv/installed-dev
 	$(BIN)/pytest --numprocesses=2

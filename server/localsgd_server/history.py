@@ -15,6 +15,7 @@ BEGIN;
 CREATE TABLE rounds (round INTEGER PRIMARY KEY, json TEXT NOT NULL);
 CREATE TABLE evaluations (round INTEGER PRIMARY KEY, json TEXT NOT NULL);
 CREATE TABLE events (id INTEGER PRIMARY KEY, time REAL, kind TEXT, client TEXT, message TEXT);
+CREATE INDEX events_by_kind ON events (kind, id);
 CREATE TABLE documents (name TEXT PRIMARY KEY, json TEXT NOT NULL);
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;

@@ -31,15 +31,20 @@ CURVATURES = _random.uniform(0.5, 2, (5, 32))
 CENTRES = _random.normal(size=32) + 0.4 * _random.normal(size=(5, 32))
 
 
-def is_refused(case):
-    return case["algorithm"] in ("scaffnew", "scaffold") and case["aggregate"] != "mean"
+def conflict(case):
+    """Return the feature that cannot go with this case's aggregate, if there is one."""
+    if case["compression"] == "top-k" and case["aggregate"] in ("median", "trimmed-mean"):
+        return "compression"
+    if case["algorithm"] in ("scaffnew", "scaffold") and case["aggregate"] != "mean":
+        return "algorithm"
+    return None
 
 
 def pairs(case):
     found = set(itertools.combinations(case.items(), 2))
     # A refusal shows nothing about the other features.
-    cause = (("algorithm", case["algorithm"]), ("aggregate", case["aggregate"]))
-    return {cause} if is_refused(case) else found
+    causes = {conflict(case), "aggregate"}
+    return {pair for pair in found if not conflict(case) or dict(pair).keys() == causes}
 
 
 def pairwise_cases():
@@ -138,8 +143,8 @@ def describe(case):
 
 @pytest.mark.parametrize("case", list(pairwise_cases()), ids=describe)
 def test_features_work_together(tmp_path, case):
-    if is_refused(case):
-        with pytest.raises(localsgd.SettingsError, match=f"aggregate.*{case['algorithm']}"):
+    if cause := conflict(case):
+        with pytest.raises(localsgd.SettingsError, match=f"aggregate.*{case[cause]}"):
             federate(tmp_path / "run", case)
         return
     states, exported, records = federate(tmp_path / "run", case)
