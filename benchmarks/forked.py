@@ -103,4 +103,5 @@ def _run(log: Path, function: Callable[..., object], *arguments: object) -> None
     with log.open("a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     function(*arguments)

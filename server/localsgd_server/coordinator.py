@@ -145,7 +145,8 @@ class Coordinator:
         self.journal.note("resumed", None, f"resumed after round {self.committed}")
 
         ending = self.folder.ending
-        if ending and (self.settings.rounds > ending.rounds or ending.round != self.committed):
+        extended = ending and self.settings.rounds not in (ending.rounds, self.committed)
+        if ending and (extended or ending.round != self.committed):
             self.folder.ending = None
             return  # Its clients have gone, so it waits for `clients` as a new run does.
         self.stop_reason = ending.reason if ending else None
@@ -316,6 +317,7 @@ class Coordinator:
         learner, offer = self.learner, self._offer
         assert learner is not None and offer is not None
         final = bool(self.stop_reason) or learner.plan.round > self.settings.rounds
+        self.paused &= not final  # Once training has ended, nobody could resume it.
         ticket = offer.version * 2 + final
         framing = learner.model.framings.change(learner.plan.exchange_controls)
 

@@ -69,8 +69,9 @@ class TrainingService:
             return self._access.admitted(name, context)
 
         def expel() -> None:
-            if name in desk.peers:
-                desk.disconnect(desk.peers[name], stream, for_good="its invite was revoked")
+            if (peer := desk.peers.get(name)) and peer.stream is stream:
+                desk.intake.withdraw(peer)
+                desk.disconnect(peer, stream, for_good="its invite was revoked")
             stop((grpc.StatusCode.UNAUTHENTICATED, "the invite has been revoked"))
 
         stream = Stream(lambda: stop((grpc.StatusCode.UNAVAILABLE, "a newer stream took over")))

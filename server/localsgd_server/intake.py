@@ -132,6 +132,12 @@ class Intake:
         _tell(peer, report, error)
         self._wake()
 
+    def withdraw(self, peer: Peer) -> None:
+        """The client has been shut out, so its answer to the open round must not count."""
+        if self._rounds.withdraw(peer.name):
+            self.reports.pop(peer.name, None)
+            self._discard(peer)
+
     def repeat_rejection(self, peer: Peer, join: pb.Join) -> None:
         """The first telling may have been lost with the client's last stream."""
         _tell(

@@ -84,6 +84,7 @@ class Rounds:
         self.rejected: dict[str, str] = {}
         self._rejections: Counter[str] = Counter()
         self._slowest = 0.0
+        self._needed = settings.clients
 
     # Coming and going
 
@@ -92,6 +93,8 @@ class Rounds:
         member = self.members.setdefault(name, Member())
         member.restarted = member.instance not in (None, instance)
         member.instance = instance
+        if member.restarted:
+            self._rejections.pop(name, None)  # The new process may have been put right.
         # Reconnecting resets no deadline, or a stuck client on a bad line could hold the round.
         if member.presence in ("lost", "left"):
             member.active_at = now
@@ -132,6 +135,10 @@ class Rounds:
         grace_ends = now + max(self.settings.grace, RESUME_GRACE_SECONDS)
         for name in names:
             self.members[name] = Member("grace", grace_ends, seconds=(seconds or {}).get(name, 0.0))
+
+    def excuse(self, count: int) -> None:
+        """Begin without this many of `clients`, which were refused before they could join."""
+        self._needed = self.settings.clients - count
 
     def roster(self) -> list[str]:
         return sorted(name for name, member in self.members.items() if member.expected)
@@ -197,6 +204,12 @@ class Rounds:
             self._rejections[name] += 1
             self.awaited.discard(name)
 
+    def withdraw(self, name: str) -> bool:
+        """Stop counting this client's answer, unless the round has closed. Return if it had not."""
+        if self.phase == "open":
+            self.reported.discard(name)
+        return self.phase == "open"
+
     def expire(self, now: float) -> list[tuple[str, Literal["lost", "late"]]]:
         """Stop waiting for those whose grace or deadline has run out, and return them."""
         expired: list[tuple[str, Literal["lost", "late"]]] = []
@@ -220,9 +233,9 @@ class Rounds:
     def decide(self, now: float) -> Begin | Ask | Close | Fail | None:
         """Return what to do next, or None to wait for the `reason`."""
         if self.phase == "gathering":
-            if len(self.members) < self.settings.clients:
+            if len(self.members) < self._needed:
                 return None
-            return Begin() if len(self.connected()) >= self.settings.clients else None
+            return Begin() if len(self.connected()) >= self._needed else None
         if self.phase == "closed":
             return None
         if (short := self.quorum - len(self.reported) - len(self.awaited)) > 0:
@@ -243,9 +256,10 @@ class Rounds:
     def reason(self) -> str:
         if self.phase == "gathering":
             joined = len(self.connected())
-            return f"waiting for clients: {joined} of {self.settings.clients} have joined"
+            return f"waiting for clients: {joined} of {self._needed} have joined"
         if self.stalled:
-            absent = [name for name, member in self.members.items() if not member.expected]
+            absent = {name for name, member in self.members.items() if not member.expected}
+            absent.update(self.rejected)
             return (
                 f"round {self.round} needs {self.quorum} updates and has {len(self.reported)}: "
                 f"waiting for {_some(absent) or 'more clients'}"

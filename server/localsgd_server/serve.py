@@ -3,8 +3,9 @@
 import asyncio
 import json
 import logging
+import math
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Collection, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,7 @@ from localsgd_server.grpc_front import TrainingService
 from localsgd_server.journal import STORAGE_ERRORS
 from localsgd_server.learner import CustomParts
 from localsgd_server.model_files import read_model
+from localsgd_server.peers import Peer
 from localsgd_server.run_folder import RunFolder
 from localsgd_server.run_view import LiveRun
 from localsgd_server.schema_service import add_schema_service
@@ -32,6 +34,7 @@ from localsgd_server.web.serve import serve_http
 logger = logging.getLogger("localsgd.server")
 
 FAREWELL_SECONDS = 2.0
+STALLED_DOWNLOAD_SECONDS = 30.0
 # Without the last, a second server binds a busy port without a word, and takes half the clients.
 _OPTIONS = [*wire.CHANNEL_OPTIONS, *SERVER_OPTIONS, ("grpc.so_reuseport", 0)]
 
@@ -150,6 +153,17 @@ async def serve(
             await served.store_status()
 
 
+async def _await_downloads(peers: Collection[Peer]) -> None:
+    """No round waits for a late client, but it may fetch the final model while that moves."""
+    sent, deadline = -1, math.inf
+    while any(p.stream and p.download_progress < 1 for p in peers) and time.monotonic() < deadline:
+        if sent != (sent := sum(peer.bytes_down for peer in peers)):
+            deadline = time.monotonic() + STALLED_DOWNLOAD_SECONDS
+        await asyncio.sleep(0.1)
+
+
 async def _stop(server: grpc.aio.Server, coordinator: Coordinator) -> None:
+    if coordinator.desk.ending:
+        await _await_downloads(coordinator.desk.peers.values())
     # Clients of a run that has ended need their last message. Any others will reconnect.
     await server.stop(FAREWELL_SECONDS if coordinator.desk.ending else None)

@@ -138,6 +138,20 @@ def test_a_needed_client_is_asked_again_and_then_the_run_fails_at_once(begin):
     assert alice.join().take().plan.round == 2 and (alice.model == 3).all()
 
 
+def test_a_client_that_used_up_its_attempts_is_asked_again_once_it_restarts(begin, raw):
+    server, (alice, bob, carol) = begin(grace=0.1)
+    alice.move(1), carol.drop()
+    for attempt in range(3):
+        assert attempt == 0 or bob.take()
+        bob.answer(one(np.nan))
+        bob.expect("rejected")
+    assert server.status()["reason"].endswith("waiting for bob, carol")
+    bob.drop()
+    mended = raw(server, "bob").join()
+    mended.expect("rejected"), mended.take()
+    assert (play([mended], [3]) == 2).all()
+
+
 def test_a_mask_may_keep_its_infinities_but_no_buffer_may_gain_one(begin):
     tensors = [spec(shape=[2]), spec("mask", [2], kind=pb.TensorSpec.BUFFER)]
     _, (alice, bob, carol) = begin(tensors=tensors, initial=[0, 0, 0, -np.inf])

@@ -11,6 +11,7 @@ from faults.sites import Site, final_model, state_of
 from harness import PATIENCE, ServerThread, wait_for
 from localsgd_protos import training_pb2 as pb
 from localsgd_server import model_files
+from localsgd_server.access import revoke_invite
 
 
 def names_in(record):
@@ -98,6 +99,16 @@ def test_a_stuck_client_meets_the_deadline_and_counts_again_once_it_moves(tmp_pa
         assert "stale" in server.events("rejected")[0].message
         server.call(lambda view: view.stop())
         final_model(server, [alice, bob])
+
+
+def test_the_update_of_a_client_that_is_revoked_in_mid_round_does_not_count(tmp_path):
+    with ServerThread(tmp_path / "run", min_clients=1, rounds=1, insecure=False) as server:
+        alice, _ = Site(server, "alice", hold_at=0), Site(server, "mallory")
+        wait_for(lambda: state_of(server, "mallory") == "reported")
+        revoke_invite(server.directory, "mallory")
+        wait_for(lambda: server.events("left"))
+        final_model(server, [alice.release()])
+        assert names_in(server.rounds()[0]) == ["alice"]
 
 
 def test_clients_may_leave_and_join_late(tmp_path):

@@ -155,6 +155,22 @@ def test_a_stop_by_the_operator_outlives_a_restart(begin):
     alice.drop()
     assert alice.join().take().plan.final
 
+    server.stop()
+    server.start(rounds=50)
+    alice.drop()
+    assert not alice.join().take().plan.final
+
+
+def test_a_pause_during_the_last_commit_does_not_hold_the_end(begin, monkeypatch):
+    server, (alice,) = begin(1, rounds=1)
+    view = server.served.view
+    save = view.coordinator.checkpoints.save
+    monkeypatch.setattr(view.coordinator.checkpoints, "save", lambda *a: (view.pause(), save(*a)))
+    alice.move(1)
+    assert alice.take().plan.final
+    alice.answer()
+    assert server.wait()
+
 
 @pytest.mark.parametrize(
     "change",

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from faults.sites import Site, final_model, state_of
-from harness import PATIENCE, ServerThread, wait_for
+from harness import PATIENCE, ServerThread, in_thread, wait_for
+from localsgd_server.serve import FAREWELL_SECONDS
 
 SETTINGS = {"clients": 1, "rounds": 2, "local_steps": 1, "grace": PATIENCE}
 MB = 250_000
@@ -89,6 +90,23 @@ def test_a_client_whose_download_outlasts_its_round_is_asked_again(tmp_path, pro
         wait_for(lambda: bob.steps)
         server.call(lambda view: view.stop())
         final_model(server, [alice.release(), bob])
+
+
+def test_the_coordinator_outstays_a_late_clients_last_download(tmp_path, proxy):
+    settings = {"min_clients": 1, "rounds": 1, "local_steps": 1, "round_timeout": 0.5}
+    with ServerThread(tmp_path / "run", **settings) as server:
+        line = proxy(server)
+        bob = Site(server, "bob", values=16 * MB, hold_at=0, address=line.address)
+        alice = Site(server, "alice", values=16 * MB, hold_at=0)
+        alice.held(), bob.held()
+        wait_for(lambda: state_of(server, "bob") == "late")
+        line.down.flowing.clear()
+        final = final_model(server, [alice.release()])
+        stopping = in_thread(server.stop)
+        time.sleep(FAREWELL_SECONDS + 1)
+        line.down.flowing.set()
+        assert torch.equal(bob.release().done.result(PATIENCE), final)
+        stopping.result(PATIENCE)
 
 
 def test_a_line_that_drops_while_a_client_works_costs_only_reconnects(tmp_path, proxy):
