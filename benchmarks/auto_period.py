@@ -22,18 +22,17 @@ def first(curve, metric, target):
     return next((point for point in curve if sign * point[metric] >= sign * target), None)
 
 
-def compare(runs, name, problem, algorithm, metric, targets, periods):
+def compare(runs, name, problem, algorithm, metric, targets, periods, most=MOST_STEPS):
     settings = {"algorithm": algorithm, "stop_at": targets[-1], "rounds": 10**6}
     fixed = {
-        h: runs.curve(name, problem, local_steps=h, time_limit=MOST_STEPS, **settings)
-        for h in periods
+        h: runs.curve(name, problem, local_steps=h, time_limit=most, **settings) for h in periods
     }
     for target in targets:
         points = {h: first(curve, metric, target) for h, curve in fixed.items()}
         cells = []
         for cost in COSTS:
             best, h = min((p["round"] * (h + cost), h) for h, p in points.items() if p)
-            limit = MOST_STEPS * (2 + cost / 4)
+            limit = most * (2 + cost / 4)
             curve = runs.curve(
                 name, problem, local_steps="auto", round_cost=cost, time_limit=limit, **settings
             )
@@ -55,6 +54,7 @@ def main():
     short, long = (4, 8, 16, 32, 64), (16, 64, 256, 512, 1024)
     compare(runs, "mushrooms", mushrooms, "local-sgd", "gap", (1e-2, 1e-3, 3e-4), short)
     compare(runs, "mushrooms", mushrooms, "scaffnew", "gap", (1e-3, 1e-4), long)
+    compare(runs, "mushrooms", mushrooms, "scaffnew", "gap", (1e-6,), (64, 150, 300, 512), 24_000)
     compare(runs, "mushrooms", mushrooms, "auto", "gap", (1e-3, 1e-4), long)
     periods = (8, 16, 32, 64, 128, 256)
     compare(runs, "Fashion", lambda: fashion(sgd(0.03)), "auto", "accuracy", (0.8, 0.82), periods)

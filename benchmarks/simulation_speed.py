@@ -8,7 +8,6 @@ process of its own, on the same rows, with one thread and with all. Its better t
 
 import itertools
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -50,7 +49,7 @@ def ours(build, clients):
 def pfl(build, clients):
     from pfl.aggregate.simulate import SimulatedBackend
     from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
-    from pfl.callback import TrainingProcessCallback
+    from pfl.callback.base import TrainingProcessCallback
     from pfl.data.dataset import Dataset
     from pfl.data.federated_dataset import FederatedDataset
     from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
@@ -94,12 +93,12 @@ def pfl(build, clients):
 def measure(system):
     """Print each case's best median round and the accuracy that it reached, as JSON."""
     images, labels, test, test_labels = fashion_data.load()
-    found = {}
+    found, most_threads = {}, torch.get_num_threads()
     for name, (build, stride) in CASES.items():
         inputs = images[:, ::stride].contiguous()
         clients = list(zip(inputs.chunk(CLIENTS), labels.chunk(CLIENTS), strict=True))
         times = []
-        for threads in {1, os.cpu_count()}:
+        for threads in {1, most_threads}:
             torch.set_num_threads(threads)
             model, ends = system(build, clients)
             times.append(statistics.median(b - a for a, b in itertools.pairwise(ends)))

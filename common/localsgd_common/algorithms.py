@@ -65,6 +65,11 @@ def choose_algorithm(settings: Settings) -> Algorithm:
         algorithm = replace(algorithm, outer_momentum=settings.outer_momentum)
     if settings.round_seconds:
         algorithm = replace(algorithm, normalise=True)
+    if settings.compression == "top-k" and settings.aggregate in ("median", "trimmed-mean"):
+        raise SettingsError(
+            f"`aggregate = {settings.aggregate!r}` would discard most of what `top-k` sends, since "
+            "clients send different values; use `int4` or `clipped-mean`"
+        )
     if settings.aggregate != "mean" and algorithm.correction == "control":
         if not algorithm.tuned:
             raise SettingsError(

@@ -21,7 +21,7 @@ WEAKEST_CORRECTION = 0.2
 CONTROL_GAIN = 0.6
 MAX_MOMENTUM = 0.7
 COOLING_SHARE = 0.15
-# Past about this many steps, more local work adds little to a round.
+# A first guess of the steps past which more local work adds little to a round.
 USEFUL_STEPS = 40
 STALL_SHARE = 0.3
 SMOOTHING = 0.3
@@ -110,34 +110,42 @@ class Period(BaseModel):
     """What a round costs beyond its steps, in steps."""
     ceiling: int = MAX_LOCAL_STEPS
     """Lowered by each stall."""
+    useful: float = USEFUL_STEPS
+    """Raised whenever the clients hardly drift."""
+    together: int = 0
+    """Rounds in a row, at this H, in which they hardly did."""
     taken: int = 0
     """Steps in all."""
-    age: int = 0
-    """Rounds since `steps` changed."""
+    cancelling: int = 0
+    """Rounds in a row, at this H, whose drift was more than noise can explain."""
 
     def observe(self, record: RoundRecord) -> str | None:
         self.taken += record.local_steps
-        self.age += 1
+        self.cancelling = self.cancelling + 1 if cancellation(record) > 2 else 0
+        close = record.correction_strength == 1 and record.update_norm**2 > 9 * record.drift
+        self.together = self.together + 1 if close else 0
         # A round that waited for a lost client says nothing about the usual cost.
         if not record.missing and (cost := round_cost(record)) is not None:
             before = cost if self.cost is None else self.cost
             self.cost = (before + 1) ** (1 - SMOOTHING) * (cost + 1) ** SMOOTHING - 1
-        if self.steps > 1 and self.age >= 3 and self._stalled(record):
+        if self.steps > 1 and self.cancelling >= 3 and self._stalled(record):
             self.ceiling = self.steps // 2
             return self._change(self.ceiling, "drift has stalled the run")
         if self.cost is None:
             return None
         # If H steps gain H/(1 + H/U), the gain per unit of time peaks at H = √(U·cost). Past four
         # times the cost there is under a quarter left to win, and drift keeps growing.
-        wanted = min(4 * self.cost, math.sqrt(USEFUL_STEPS * self.cost), self.ceiling)
-        steps = max(1, round(wanted))
+        most = min(4 * self.cost, self.ceiling)
+        if self.together >= 3 and most > 1.5 * self.steps:
+            self.useful *= 4
+            steps = round(min(most, 2 * self.steps))
+            return self._change(steps, "the corrected clients hardly drift")
+        steps = max(1, round(min(most, math.sqrt(self.useful * self.cost))))
         if max(steps / self.steps, self.steps / steps) < (2 if record.round > 3 else 1.2):
             return None
         return self._change(steps, f"a round costs {self.cost:,.1f} times as much as a step")
 
     def _stalled(self, record: RoundRecord) -> bool:
-        if cancellation(record) < 2:
-            return False  # Noise alone could explain the drift, and a smaller H would not help.
         if record.correction_strength == 1:
             return True  # The control variates cannot keep up with rounds this long.
         # Divided by γH, the two sides are the fall in loss that as many steps again would bring,
@@ -145,7 +153,7 @@ class Period(BaseModel):
         return record.update_norm**2 * self.taken / self.steps < STALL_SHARE * record.drift
 
     def _change(self, steps: int, reason: str) -> str:
-        self.steps, self.age = steps, 0
+        self.steps, self.cancelling, self.together = steps, 0, 0
         return f"H = {steps:,}: {reason}"
 
 

@@ -10,7 +10,9 @@ import torch
 from algorithms import reference
 from algorithms.problems import RATE, SITES, softmax_problem, weights
 from localsgd.simulation import Simulation, simulate
+from localsgd_common.algorithms import choose_algorithm
 from localsgd_common.errors import SettingsError
+from localsgd_common.settings import parse_settings
 
 H = 7
 OPTIMUM = SITES.optimum()
@@ -161,6 +163,7 @@ def test_control_variates_measure_heterogeneity(algorithm):
     ("settings", "cause"),
     [
         ({"algorithm": "scaffold", "aggregate": "median"}, "plain mean"),
+        ({"compression": "top-k", "aggregate": "median"}, "would discard"),
         ({"algorithm": "auto", "outer": "adam"}, "itself"),
         ({"algorithm": "fedprox", "outer_momentum": 0.5}, "needs an `outer`"),
         ({"local_steps": "auto", "round_seconds": 1}, "both set H"),
@@ -168,7 +171,7 @@ def test_control_variates_measure_heterogeneity(algorithm):
 )
 def test_a_wrong_combination_is_refused(settings, cause):
     with pytest.raises(SettingsError, match=cause):
-        Simulation(softmax_problem(), **settings)
+        choose_algorithm(parse_settings(settings))
 
 
 def test_one_wild_count_of_steps_does_not_scale_the_others_under_a_robust_aggregate():

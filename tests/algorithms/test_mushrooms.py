@@ -44,7 +44,7 @@ def test_the_problem_is_the_talks(task):
 def test_local_gd_stalls_where_the_talk_says(task, period, plateau):
     # Outer momentum has the same fixed point, and finds it in a tenth of the steps.
     momentum = 1 - 0.025 * math.sqrt(period)
-    settings = {"local_steps": period, "rounds": round(550 / math.sqrt(period))}
+    settings = {"local_steps": period, "rounds": round(900 / math.sqrt(period))}
     outer = {"outer": "nesterov", "outer_momentum": momentum, "evaluate_every": 0}
     result = simulate(task.problem(), **settings, **outer)
     assert result.metrics["gap"] == pytest.approx(plateau, rel=0.1)
@@ -60,9 +60,14 @@ def test_scaffnew_reaches_the_optimum_and_measures_heterogeneity(task):
     assert last.record.heterogeneity == pytest.approx(HETEROGENEITY, rel=0.05)
 
 
-def gap_of_the_average(task, problem, period, rounds, seed=0):
+# From zero, the bounds are above the first gap. From the optimum, only the terms in σ are left.
+STARTS = pytest.mark.parametrize("start", [0.0, 1.0], ids=["from zero", "from the optimum"])
+
+
+def gap_of_the_average(task, problem, period, rounds, start):
     """Average the models at the rounds' starts: the simulator shows none between them."""
-    run = Simulation(problem, local_steps=period, evaluate_every=0, seed=seed)
+    run = Simulation(problem, local_steps=period, evaluate_every=0)
+    run.result.model.weight.data[0] = start * task.optimum
     total = torch.zeros_like(task.optimum)
     for _ in range(rounds):
         total += run.result.model.weight.detach()[0]
@@ -70,23 +75,36 @@ def gap_of_the_average(task, problem, period, rounds, seed=0):
     return task.value(total / rounds) - task.value(task.optimum)
 
 
+@STARTS
 @pytest.mark.parametrize("period", [pytest.param(2, marks=pytest.mark.slow), 8])
-def test_the_bound_for_local_gd_holds(task, period):
+def test_the_bound_for_local_gd_holds(task, period, start):
     shards = task.inputs.view(CLIENTS, -1, len(task.optimum))
     curvature = torch.linalg.eigvalsh(shards.mT @ shards / shards.shape[1]).max() / 4
     smoothness, steps = float(curvature) + task.penalty, 2400
-    rate, distance = 1 / (4 * smoothness * period), float(task.optimum.square().sum())
+    rate, distance = 1 / (4 * smoothness * period), (1 - start) * float(task.optimum.square().sum())
     bound = 2 * distance / (rate * steps) + 24 * rate**2 * HETEROGENEITY * period**2 * smoothness
-    assert 0 < gap_of_the_average(task, task.problem(rate), period, steps // period) <= bound
+    assert (
+        0
+        < gap_of_the_average(task, task.problem(rate), period, steps // period, start)
+        <= min(bound, 0.75 * math.log(2))
+    )
 
 
-def test_the_bound_for_local_sgd_holds(task):
+@STARTS
+def test_the_bound_for_local_sgd_holds(task, start):
     smoothness = float(task.inputs.square().sum(1).max()) / 4 + task.penalty
     steps, period = 2400, 12
     assert period <= math.sqrt(steps / CLIENTS)
-    noise, distance = row_gradients(task).square().sum(2).mean(), task.optimum.square().sum()
+    noise, distance = (
+        row_gradients(task).square().sum(2).mean(),
+        (1 - start) * task.optimum.square().sum(),
+    )
     root = math.sqrt(CLIENTS * steps)
     bound = (32 * smoothness * distance + 5 * noise / (2 * smoothness)) / root
     bound += noise * CLIENTS * (period - 1) ** 2 / (4 * smoothness * steps)
     problem = replace(task.problem(math.sqrt(CLIENTS / steps) / (8 * smoothness)), batch_size=1)
-    assert 0 < gap_of_the_average(task, problem, period, steps // period) <= bound
+    assert (
+        0
+        < gap_of_the_average(task, problem, period, steps // period, start)
+        <= min(bound, 0.75 * math.log(2))
+    )

@@ -74,6 +74,15 @@ def test_batching_clients_changes_nothing(model, options, dense, grouped, algori
     torch.testing.assert_close(together.result.model.state_dict(), apart.result.model.state_dict())
 
 
+def test_a_loss_that_vmap_refuses_still_trains():
+    def masked(outputs, targets):
+        return functional.cross_entropy(outputs[targets >= 0], targets[targets >= 0])
+
+    plain = digits_problem(dtype=torch.float64)
+    found, expected = (simulate(p, rounds=1).metrics for p in (replace(plain, loss=masked), plain))
+    assert found == pytest.approx(expected)
+
+
 def test_batch_norm_statistics_are_averaged():
     problem = replace(digits_problem(lambda: nn.BatchNorm1d(64, momentum=1.0)), batch_size=None)
     result = simulate(problem, local_steps=2, rounds=1)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from localsgd.file_options import FileOptions
 from localsgd.settings_flags import with_settings_flags
 from localsgd_common.errors import SettingsError
+from localsgd_common.limits import MAX_CLIENTS
 from localsgd_common.settings import parse_settings
 
 DEFAULTS = {"algorithm": "local-sgd,auto", "local_steps": "5,50", "rounds": 40}
@@ -62,18 +63,20 @@ def simulate(
     shared = DEFAULTS | flags
     if "round_seconds" in flags:
         shared["local_steps"] = 1
-    runs = {}
+    if time_limit is not None and not time_limit > 0:
+        raise SettingsError(f"--time-limit cannot be {time_limit:g}")
+    runs, scripted = {}, data is not None and data.suffix == ".py"
     lists = (str(shared.pop(name)).split(",") for name in ("algorithm", "local_steps"))
     for algorithm, steps in itertools.product(*lists):
         values = shared | {"algorithm": algorithm.strip(), "local_steps": steps.strip()}
-        settings = parse_settings({"clients": 10} | values)
+        settings = parse_settings({"clients": MAX_CLIENTS if by or scripted else 10} | values)
         choose_algorithm(settings)  # A mistake in the last run should not wait for the first.
         period = "timed" if settings.round_seconds else f"H = {settings.local_steps}"
         runs[f"{settings.algorithm}, {period}"] = values
 
     if by and (split or "clients" in flags):
         raise SettingsError("--by makes the clients itself; leave out --split and --clients")
-    if data and data.suffix == ".py":
+    if data and scripted:
         own = {"target", "model", "task", "learning_rate", "l2", "batch_size"} & flags.keys()
         if by or split or own:
             name = min(own, default="by" if by else "split").replace("_", "-")

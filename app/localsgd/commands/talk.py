@@ -7,7 +7,7 @@ from localsgd_common.errors import SettingsError
 
 
 def talk(
-    data: Path, /, *, clients: int = 12, steps: int = 24_000, out: Path = Path("talk")
+    data: Path, /, *, clients: int = 12, steps: int = 32_000, out: Path = Path("talk")
 ) -> None:
     """Reproduce the plots of the talk "Local SGD for non-i.i.d. data".
 

@@ -53,9 +53,14 @@ class DenseStepper:
         layers = _find_layers(model, flat=problem.clients[0][0].dim() == 2)
         names = sorted(name for each in layers for name in (each.weight, each.bias) if name)
         plain = is_stateless(optimizer) and sum(stepped) == len(layout.slots)
-        if plain and names == [slot.name for slot in layout.parameters]:
-            return cls(problem, layout, layers, model, optimizer)
-        return None
+        if not plain or names != [slot.name for slot in layout.parameters]:
+            return None
+        inputs, targets = (part[:2] for part in problem.clients[0])
+        try:
+            torch.func.vmap(problem.loss)(model(inputs).detach()[None], targets[None])
+        except RuntimeError:  # The loss branches on its values.
+            return None
+        return cls(problem, layout, layers, model, optimizer)
 
     def forget(self, client: int) -> None:
         """Plain SGD has no state."""

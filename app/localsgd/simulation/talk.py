@@ -100,7 +100,7 @@ def reproduce(task: Logistic, steps: int, folder: Path) -> list[Row]:
     """Run each H for `steps` steps, write the plots, and return the table."""
 
     def run(label: str, problem: Problem, period: int, algorithm: str = "local-sgd") -> Result:
-        # Noise sets its floor long before drift sets a plateau.
+        # Noise hides the small gaps that take most steps to reach.
         rounds = max(1, steps // period // (4 if problem.batch_size else 1))
         return simulate_with_progress(
             label,
@@ -113,7 +113,7 @@ def reproduce(task: Logistic, steps: int, folder: Path) -> list[Row]:
         )
 
     exact = task.problem()
-    noisy = replace(task.problem(0.25 / task.smoothness), batch_size=1)
+    noisy = replace(exact, batch_size=1)
     descent = {f"H = {h}": run(f"Local GD, H = {h}", exact, h) for h in PERIODS}
     descent["scaffnew, H = 300"] = run("scaffnew, H = 300", exact, 300, "scaffnew")
     descent["auto, H = 300"] = run("auto, H = 300", exact, 300, "auto")
