@@ -33,4 +33,8 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
     ) -> None:
         exhausted = state.global_step >= state.max_steps
-        self._end("set `max_steps` to at least `rounds` × `local_steps`" if exhausted else None)
+        advice = (
+            "raise `max_steps` well above `rounds` × `local_steps`, since skipped steps and "
+            "repeated rounds do not count; the run will stop it"
+        )
+        self._end(advice if exhausted else None)

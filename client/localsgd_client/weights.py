@@ -193,6 +193,8 @@ def _describe(entry: Entry) -> pb.TensorSpec:
     name, tensor, dtype = entry.name, entry.tensor, dtype_name(entry.tensor.dtype)
     if dtype not in DTYPES:
         raise ModelError(f"`{name}` is {dtype}, which cannot travel; {KEEP_PRIVATE}")
+    if entry.key in ("min_val", "max_val") and tensor.isinf().all():
+        raise ModelError(f"`{name}` is an observer's, and has seen no data; run one batch first")
     spec = pb.TensorSpec(name=name, ties=entry.names[1:], dtype=dtype, shape=tensor.shape)
     if isinstance(tensor, nn.Parameter):
         spec.kind = FROZEN if entry.frozen else PARAMETER

@@ -38,6 +38,7 @@ class Scoreboard:
         self.best_round: int | None = None
         self._best_score = -math.inf
         self._rounds_since_best: set[int] = set()
+        self._evaluators: set[str] = set()
 
     def from_clients(
         self, round: int, reports: Mapping[str, pb.Report], examples: Mapping[str, int]
@@ -94,7 +95,14 @@ class Scoreboard:
 
     def is_best(self, evaluation: Evaluation) -> bool:
         score = self._score(evaluation)
-        return score is not None and score > self._best_score
+        return (
+            score is not None and score > self._best_score and not self._lacks_clients(evaluation)
+        )
+
+    def _lacks_clients(self, evaluation: Evaluation) -> bool:
+        """A mean that the hardest client has dropped out of would look like progress."""
+        from_clients = self.metric in evaluation.worst and not self.settings.clients_per_round
+        return from_clients and not self._evaluators <= evaluation.clients.keys()
 
     def add(self, evaluation: Evaluation) -> str | None:
         """Enter an evaluation. Return a reason to stop training, if it gives one."""
@@ -102,7 +110,9 @@ class Scoreboard:
         self.metrics |= evaluation.metrics
         score, settings = self._score(evaluation), self.settings
         self.metric = self.metric or next(iter(evaluation.metrics), None)
-        if self.metric not in evaluation.metrics:
+        lacks_clients = self._lacks_clients(evaluation)
+        self._evaluators = set(evaluation.clients) or self._evaluators
+        if lacks_clients or self.metric not in evaluation.metrics:
             return None
         if score is not None and score > self._best_score:
             self._best_score, self.best_round = score, evaluation.round

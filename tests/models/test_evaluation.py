@@ -6,6 +6,9 @@ from torch import nn
 
 import localsgd
 from harness import ServerThread, in_thread, results
+from localsgd_common.settings import Settings
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.scoreboard import Scoreboard
 
 # Each round moves the clients by these, and so the global weight by 1.
 MOVES = {"alice": 4.0, "bob": 0.0}
@@ -95,6 +98,18 @@ def test_a_metric_that_nobody_reports_fails_the_run_at_once(tmp_path, settings, 
         with pytest.raises(localsgd.RunFailedError, match=reason):
             walk_both(server, evaluates=evaluates)
         assert len(server.rounds()) == 2
+
+
+def test_a_mean_without_the_hardest_client_is_neither_best_nor_the_target():
+    board, seen = Scoreboard(Settings(stop_at=2)), []
+    losses = [{"alice": 1, "bob": 9}, {"alice": 1}, {"alice": 1, "bob": 7}]
+    for round, each in enumerate(losses, 1):
+        reports = {
+            n: pb.Report(evaluation=[pb.Metric(name="loss", value=v)]) for n, v in each.items()
+        }
+        evaluation = board.from_clients(round, reports, dict.fromkeys(each, 1))
+        seen.append((board.is_best(evaluation), board.add(evaluation), board.best_round))
+    assert seen == [(True, None, 1), (False, None, 1), (True, None, 3)]
 
 
 def test_evaluate_must_return_a_dict_and_cannot_move_the_model(tmp_path):

@@ -56,6 +56,7 @@ def server(tmp_path_factory):
         (lambda: having(z=nn.Parameter(torch.ones(2) * 1j)), "`z` is complex64"),
         (lambda: having(graph=torch.eye(2).to_sparse()), "`graph` is torch.sparse_coo"),
         (lambda: WithExtraState(2, 2), "`_extra_state` is no parameter or buffer"),
+        (lambda: having(min_val=torch.tensor(torch.inf)), "`min_val` is an observer's"),
         (with_a_view, "`body.weight` and `turned` are different tensors on the same memory"),
         (lambda: network().requires_grad_(False), "no trainable parameters"),
     ],
