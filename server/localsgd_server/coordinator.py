@@ -91,6 +91,8 @@ class Coordinator:
     def change(self, changes: dict[str, Any]) -> None:
         """Change settings for the rounds that have not opened yet."""
         self._require_training()
+        if "local_steps" in changes and self.settings.round_seconds:
+            raise SettingsError("`local_steps` has no effect while `round_seconds` sets H")
         settings = parse_settings(self.settings.model_dump() | changes)
         if settings.rounds < self.rounds.round:
             raise SettingsError(f"round {self.rounds.round} is under way; `rounds` cannot be less")

@@ -124,7 +124,14 @@ async def serve(
             training.add_to(server)
             health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
             if settings.target or settings.model:
-                schema = add_schema_service(server, settings, folder.history, access.identify, note)
+                schema = add_schema_service(
+                    server,
+                    settings,
+                    folder.history,
+                    access.identify,
+                    note,
+                    coordinator.rounds.excuse,
+                )
                 view.earlier_reason = lambda: schema.waiting_reason
             coordinator.load()
             folder.remember(settings)

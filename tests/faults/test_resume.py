@@ -161,6 +161,12 @@ def test_a_stop_by_the_operator_outlives_a_restart(begin):
     assert not alice.join().take().plan.final
 
 
+def test_local_steps_cannot_be_changed_while_the_clock_sets_them(tmp_path):
+    server = ServerThread(tmp_path / "run", round_seconds=1)
+    with server, pytest.raises(SettingsError, match="`round_seconds`"):
+        server.call(lambda view: view.change(None, 5))
+
+
 def test_a_pause_during_the_last_commit_does_not_hold_the_end(begin, monkeypatch):
     server, (alice,) = begin(1, rounds=1)
     view = server.served.view
