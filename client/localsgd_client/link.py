@@ -168,6 +168,7 @@ class Link:
         outbox: Outbox = queue.SimpleQueue()
         hello = pb.Hello(protocol=pb.PROTOCOL_VERSION, instance=self._instance)
         outbox.put([pb.ClientMessage(hello=hello).SerializeToString()])
+        session: grpc.StreamStreamMultiCallable[bytes, bytes]
         session = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
         call = session(self._drain(outbox), metadata=self.endpoint.metadata)
         self._cancel = call.cancel
@@ -177,7 +178,8 @@ class Link:
                 answered = True
                 message, data = wire.unpack(pb.ServerMessage, frame)
                 if message.HasField("end"):
-                    return self._end(message.end)
+                    self._end(message.end)
+                    return None
                 if not self._handle(message, data, outbox):
                     return "a chunk was damaged on the way"
             return "it closed the stream"

@@ -36,6 +36,7 @@ class TrainingService:
 
     def add_to(self, server: grpc.aio.Server) -> None:
         wire.keep_freed_chunks()
+        handler: grpc.RpcMethodHandler[bytes, bytes]
         handler = grpc.stream_stream_rpc_method_handler(self._session)
         service = grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: handler})
         server.add_generic_rpc_handlers([service])
