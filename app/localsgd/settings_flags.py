@@ -22,7 +22,8 @@ def with_settings_flags(command: Command) -> Command:
     flags = []
     for name, field in Settings.model_fields.items():
         kind: Any = {bool: bool, tuple[str, ...]: list[str]}.get(field.annotation, str)  # type: ignore[arg-type]
-        default = "" if field.default in (None, ()) or kind is bool else f" Default: {field.default}."
+        obvious = field.default in (None, ()) or kind is bool
+        default = "" if obvious else f" Default: {field.default}."
         one_of = f" One of: {', '.join(found)}." if (found := choices(field.annotation)) else ""
         described = Parameter(
             help=f"{field.description}{one_of}{default}",
@@ -30,7 +31,7 @@ def with_settings_flags(command: Command) -> Command:
             negative=None if kind is bool else (),
             allow_leading_hyphen=name == "stop_at",
         )
-        annotation = Annotated[kind | None, described]  # type: ignore[valid-type]
+        annotation = Annotated[kind | None, described]
         flags.append(
             inspect.Parameter(
                 name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation

@@ -4,10 +4,14 @@ Below, x is the global model, Δ_m is client m's change over a round, and Δ is 
 """
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from localsgd_common.errors import SettingsError
-from localsgd_common.settings import OuterName, Settings
+
+if TYPE_CHECKING:
+    from localsgd_common.settings import Settings
+
+OuterName = Literal["none", "momentum", "nesterov", "adam", "yogi"]
 
 
 @dataclass(frozen=True)
@@ -47,7 +51,7 @@ ALGORITHMS = {
 }
 
 
-def choose_algorithm(settings: Settings) -> Algorithm:
+def choose_algorithm(settings: "Settings") -> Algorithm:
     """Return the parts that `settings` ask for, or refuse a combination that would be wrong."""
     algorithm = ALGORITHMS[settings.algorithm]
     if algorithm.tuned and (settings.outer or settings.outer_momentum is not None):

@@ -19,7 +19,7 @@ from localsgd_common.limits import MAX_DIMENSIONS, MAX_TENSOR_NAME, MAX_TENSORS
 from localsgd_protos import training_pb2 as pb
 
 PARAMETER, BUFFER, FROZEN = pb.TensorSpec.PARAMETER, pb.TensorSpec.BUFFER, pb.TensorSpec.FROZEN
-KIND_NAMES = {PARAMETER: "trainable", BUFFER: "a buffer", FROZEN: "frozen"}
+KIND_NAMES: dict[int, str] = {PARAMETER: "trainable", BUFFER: "a buffer", FROZEN: "frozen"}
 FLOAT_NAMES = ("float64", "float32", "bfloat16", "float16")
 DTYPES: dict[str, torch.dtype] = {
     name: getattr(torch, name)

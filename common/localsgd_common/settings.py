@@ -5,18 +5,18 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from localsgd_common.algorithms import ALGORITHMS, OuterName
 from localsgd_common.errors import SettingsError
 from localsgd_common.limits import MAX_CLIENTS, MAX_LOCAL_STEPS
 
-AlgorithmName = Literal[
-    "local-sgd", "fedavg", "fedprox", "scaffnew", "scaffold", "fednova",
-    "fedavgm", "fedadam", "fedyogi", "diloco", "auto",
-]  # fmt: skip
-OuterName = Literal["none", "momentum", "nesterov", "adam", "yogi"]
+if TYPE_CHECKING:
+    AlgorithmName = str
+else:
+    AlgorithmName = Literal[*ALGORITHMS, "fedavg"]
 AggregateName = Literal["mean", "median", "trimmed-mean", "clipped-mean"]
 CompressionName = Literal["none", "bf16", "int8", "int4", "top-k"]
 ClientCount = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
