@@ -128,7 +128,7 @@ class Settings(BaseModel):
     # Resources and output
     max_model_mb: Annotated[int, Field(ge=1)] = 16_000
     """The largest model that a client may bring."""
-    spool_mb: Annotated[int, Field(ge=0)] = 256
+    spool_mb: Annotated[int, Field(ge=0)] = 100
     """Memory for a round's uploads. The rest waits on disk."""
     tensorboard: bool = False
     """Write TensorBoard event files to the run folder."""

@@ -121,7 +121,6 @@ class Coordinator:
                 )
             if recorded:
                 raise StorageError(f"every checkpoint in {self.checkpoints.folder} is damaged")
-            self.journal.note("started", None, f"started a run in {self.folder.directory}")
             return
         self.committed, state = latest
         if layout.frozen_bytes:
@@ -144,7 +143,6 @@ class Coordinator:
         self.learner.restore(state)
         self._offer = Offer(self.learner.model, state["version"])
         self._offer.release()
-        self.journal.note("resumed", None, f"resumed after round {self.committed}")
 
         ending = self.folder.ending
         extended = ending and self.settings.rounds not in (ending.rounds, self.committed)
@@ -157,6 +155,12 @@ class Coordinator:
             times = {client.name: client.compute_seconds for client in clients}
             self.rounds.expect(state["roster"], time.monotonic(), times)
         self._open_round()
+
+    def announce(self) -> None:
+        if self.learner:
+            self.journal.note("resumed", None, f"resumed after round {self.committed}")
+        else:
+            self.journal.note("started", None, f"started a run in {self.folder.directory}")
 
     async def run(self) -> None:
         """Return when the run has finished or is suspended; raise if it fails."""

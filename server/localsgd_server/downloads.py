@@ -9,7 +9,7 @@ from localsgd_protos import training_pb2 as pb
 from localsgd_server.global_model import GlobalModel
 from localsgd_server.peers import Peer, Stream, SupersededError
 
-_CHUNKS_KEPT = 16
+_CHUNKS_KEPT = 8
 _GO = pb.ServerMessage(go=True).SerializeToString()
 
 

@@ -145,6 +145,7 @@ async def serve(
             folder.history.put_document("endpoints", json.dumps({"grpc": address, "http": url}))
         except STORAGE_ERRORS as error:
             raise StorageError(f"cannot open the run in {directory}: {error}") from error
+        coordinator.announce()
         logger.info("clients connect to %s; watch the run at %s", address, url)
 
         chores = [training.expel_revoked(), training.keep_talking(), served.keep_status()]

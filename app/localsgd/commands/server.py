@@ -1,5 +1,6 @@
 """`localsgd server`."""
 
+import ctypes
 import gc
 import logging
 import signal
@@ -16,6 +17,8 @@ from localsgd_common.limits import MAX_CLIENTS
 from localsgd_common.settings import check_names, given_settings
 
 logger = logging.getLogger("localsgd.server")
+
+_M_ARENA_MAX = -8
 
 
 @with_settings_flags
@@ -46,6 +49,7 @@ def server(
     """
     given = given_settings(config, flags)
     check_names(given)
+    _share_one_heap()
 
     import asyncio
 
@@ -58,6 +62,12 @@ def server(
     torch.set_num_threads(1)
     _allow_many_files()
     asyncio.run(_serve(dir, given, stay))
+
+
+def _share_one_heap() -> None:
+    """glibc gives each of gRPC's threads a heap of its own, and each hoards freed chunks."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _allow_many_files() -> None:
