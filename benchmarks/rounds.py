@@ -30,7 +30,7 @@ CASES = {
     "32x0.1": (Case(clients=32, megabytes=0.1, tensors=4, rounds=60), "flower"),
     "4x45": (Case(clients=4, megabytes=45, tensors=120, rounds=8), "nvflare"),
     "16x45": (Case(clients=16, megabytes=45, tensors=120, rounds=5), "nvflare"),
-    "4x500": (Case(clients=4, megabytes=500, tensors=120, rounds=4), "nvflare"),
+    "4x500": (Case(clients=4, megabytes=500, tensors=120, rounds=6), "nvflare"),
 }
 
 

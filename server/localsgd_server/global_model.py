@@ -1,8 +1,12 @@
 """The global model, and the fold that turns a round's updates into the next one."""
 
-from collections.abc import Mapping, Sequence
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Protocol
+from itertools import chain
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,12 +18,14 @@ from localsgd_server.outer import OuterFactory
 
 SAMPLE_VALUES = 1 << 15
 
+Result = TypeVar("Result")
+
 
 class Payload(Protocol):
     """The bytes of one update."""
 
     def read(self, span: slice, dtype: torch.dtype) -> Tensor:
-        """Return these bytes as values. They are valid until the next read of any payload."""
+        """Return these bytes as values. They are valid until this thread's next read."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +62,7 @@ class GlobalModel:
         self.outer = outer([self.parameters]) if outer else None
         if self.outer:
             self.parameters.grad = torch.zeros_like(self.parameters)
-        self._scratch = torch.empty(0, dtype=layout.working_dtype)
+        self._scratch = threading.local()
 
     def norms(self, payloads: Sequence[Payload], framing: Framing) -> Tensor:
         """Return the length of each client's change."""
@@ -80,30 +86,34 @@ class GlobalModel:
 
         Without an outer optimizer the step is `rate` times the combined change.
         """
-        norms, dots, combined_norms, samples = [], [], [], []
         stride = self.layout.parameter_count // SAMPLE_VALUES | 1
+
+        def fold_piece(piece: Piece) -> tuple[Tensor, Tensor, float, Tensor | None]:
+            changes = self._changes(payloads, piece)
+            scaled = changes if scales is None else changes * scales[:, None]
+            combined = aggregates.parameters(scaled, weights)
+            if self.parameters.grad is None:
+                self.parameters[piece.span].add_(combined, alpha=rate)
+            else:
+                torch.neg(combined, out=self.parameters.grad[piece.span])
+            return (
+                torch.linalg.vector_norm(changes, dim=1),
+                changes @ combined,
+                combined.dot(combined).item(),
+                combined[::stride].clone() if sample else None,
+            )
+
+        pieces = [piece for piece in framing.pieces if piece.kind == PARAMETER]
+        norms, dots, squares, samples = zip(*_map(fold_piece, pieces, len(payloads)), strict=True)
         for piece in framing.pieces:
             if piece.kind == BUFFER:
                 self._average_buffer(payloads, piece, weights, aggregates.buffers)
-            elif piece.kind == PARAMETER:
-                changes = self._changes(payloads, piece)
-                scaled = changes if scales is None else changes * scales[:, None]
-                combined = aggregates.parameters(scaled, weights)
-                norms.append(torch.linalg.vector_norm(changes, dim=1))
-                dots.append(changes @ combined)
-                combined_norms.append(combined.dot(combined).item())
-                if sample:
-                    samples.append(combined[::stride].clone())
-                if self.parameters.grad is None:
-                    self.parameters[piece.span].add_(combined, alpha=rate)
-                else:
-                    torch.neg(combined, out=self.parameters.grad[piece.span])
         if self.outer:
             self.outer.step()
         return Geometry(
             torch.stack(norms).double().square_().sum(0).tolist(),
             torch.stack(dots).sum(0, dtype=torch.float64).tolist(),
-            sum(combined_norms),
+            sum(squares),
             torch.cat(samples) if sample else None,
         )
 
@@ -156,10 +166,11 @@ class GlobalModel:
                 self.outer.state[self.parameters][name.removeprefix("outer.")] = value
 
     def _rows(self, rows: int, count: int) -> Tensor:
-        if len(self._scratch) < rows * count:
+        values: Tensor | None = getattr(self._scratch, "values", None)
+        if values is None or len(values) < rows * count:
             width = min(PIECE_VALUES, self.layout.parameter_count)
-            self._scratch = self._scratch.new_empty(rows * width)
-        return self._scratch[: rows * count].view(rows, count)
+            values = self._scratch.values = self.parameters.new_empty(rows * width)
+        return values[: rows * count].view(rows, count)
 
     def _changes(self, payloads: Sequence[Payload], piece: Piece) -> Tensor:
         changes = self._rows(len(payloads), piece.count)
@@ -186,3 +197,17 @@ class GlobalModel:
         piece.view(self.published).copy_(
             base + (change if piece.dtype.is_floating_point else change.round().long())
         )
+
+
+def _map(work: Callable[[Piece], Result], pieces: list[Piece], clients: int) -> list[Result]:
+    """Clients wait during a fold, so it uses idle cores. Pieces are independent, so no bit changes.
+
+    Each thread has a piece of every client in hand, so many clients get fewer threads.
+    """
+    threads = min(os.cpu_count() or 1, 4, len(pieces) // 16, 256 // clients)
+    if threads <= 1:
+        return list(map(work, pieces))
+    size = -(-len(pieces) // threads)
+    shares = [pieces[start : start + size] for start in range(0, len(pieces), size)]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(chain.from_iterable(pool.map(lambda share: list(map(work, share)), shares)))

@@ -1,6 +1,8 @@
 """Where uploads wait until their round closes: memory within a budget, then unlinked files."""
 
+import os
 import tempfile
+import threading
 from pathlib import Path
 
 import torch
@@ -28,10 +30,17 @@ class MemoryBuffer:
         """Memory needs no closing."""
 
 
-class FileBuffer:
-    """A file without a name, so a crash leaves nothing behind. Reads land in a shared `window`."""
+class _Window(threading.local):
+    """Where reads from files land. Each thread has its own."""
 
-    def __init__(self, directory: Path, window: MemoryBuffer) -> None:
+    def __init__(self) -> None:
+        self.buffer = MemoryBuffer(CHUNK_BYTES)
+
+
+class FileBuffer:
+    """A file without a name, so a crash leaves nothing behind."""
+
+    def __init__(self, directory: Path, window: _Window) -> None:
         self._file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
         self._window = window
 
@@ -42,11 +51,10 @@ class FileBuffer:
 
     def read(self, span: slice, dtype: torch.dtype) -> Tensor:
         size = span.stop - span.start
-        target = self._window if size <= CHUNK_BYTES else MemoryBuffer(size)
-        self._file.seek(span.start)
+        target = self._window.buffer if size <= CHUNK_BYTES else MemoryBuffer(size)
         rest = target._bytes[:size]
         while rest:
-            if not (count := self._file.readinto(rest)):
+            if not (count := os.preadv(self._file.fileno(), [rest], span.stop - len(rest))):
                 raise OSError("a spool file is shorter than what was written to it")
             rest = rest[count:]
         return target.read(slice(0, size), dtype)
@@ -65,7 +73,7 @@ class Spool:
         self._directory = directory
         self._size = size
         self._room = budget // size
-        self._window = MemoryBuffer(CHUNK_BYTES)
+        self._window = _Window()
         self._all: list[Buffer] = []
         self._free_memory: list[Buffer] = []
         self._free_files: list[Buffer] = []

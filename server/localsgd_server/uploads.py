@@ -2,12 +2,13 @@
 
 import time
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from localsgd_common import wire
 from localsgd_common.errors import ProtocolError
-from localsgd_common.framing import Framing, Piece
+from localsgd_common.framing import Chunk, Framing, Piece
 from localsgd_common.layout import BUFFER, FROZEN, Layout
 from localsgd_common.limits import MAX_EXAMPLES, MAX_LOCAL_STEPS, MAX_METRIC_NAME, MAX_METRICS
 from localsgd_protos import training_pb2 as pb
@@ -47,6 +48,15 @@ def check_report(report: pb.Report, expected_bytes: int, *, trained: bool) -> No
             )
 
 
+def _is_sound_float32(chunk: Chunk, data: memoryview) -> bool:
+    """The usual case is settled on the bytes as they arrived, without reading the spool back."""
+    if any(piece.codec or piece.dtype != torch.float32 for piece in chunk.pieces):
+        return False
+    values = np.frombuffer(data, np.float32)
+    with np.errstate(all="ignore"):
+        return bool(values @ values < _LARGEST_SQUARE)
+
+
 class Upload:
     """It outlives a stream, so that a client that reconnects sends only the rest."""
 
@@ -80,9 +90,10 @@ class Upload:
         if not wire.intact(message, data, self.chunks):
             raise BadUpdateError(f"damaged: chunk {self.chunks} fails its checksum")
         self.buffer.write(chunk.start, data)
-        for piece in chunk.pieces:
-            if piece.kind != FROZEN and piece.dtype.is_floating_point:
-                self._require_finite(piece)
+        if not _is_sound_float32(chunk, data):
+            for piece in chunk.pieces:
+                if piece.kind != FROZEN and piece.dtype.is_floating_point:
+                    self._require_finite(piece)
         self.chunks += 1
         self.ended = time.monotonic()
 

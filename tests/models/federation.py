@@ -126,7 +126,7 @@ def _round(learner, algorithm, shift):
             loss, [*weights.values()], retain_graph=True, materialize_grads=True
         )
         for name, gradient in zip(weights, found, strict=True):
-            sums[name] += gradient.to_dense()
+            sums[name] += gradient.detach().to_dense()
 
     learner.note_gradient = note_gradient
     if algorithm == "fedprox":

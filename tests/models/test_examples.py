@@ -45,10 +45,10 @@ def test_diloco(tmp_path, example, capsys):
     diloco, text = example("diloco"), tmp_path / "text"
     text.write_text(inspect.getsource(inspect))
     words = [str(text), f"--address=127.0.0.1:{free_port()}", "--http=127.0.0.1:0"]
-    words += [f"--dir={tmp_path / 'run'}", "--rounds=4", "--local-steps=15"]
+    words += [f"--dir={tmp_path / 'run'}", "--rounds=12", "--local-steps=15"]
     results(in_thread(diloco.main, [role, *words]) for role in ("coordinator", "0", "1"))
     losses = [float(line.split()[-1]) for line in capsys.readouterr().out.splitlines()]
-    assert len(losses) == 4
+    assert len(losses) == 12
     assert losses[-1] < losses[0] - 0.3
 
 

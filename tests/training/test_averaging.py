@@ -140,3 +140,22 @@ def test_arrival_order_and_spooling_change_no_bit(tmp_path, algorithm):
     backwards = federate(tmp_path / "b", batches, (0.04, 0.02, 0), spool_mb=0, **same)
     assert forwards.any()
     assert forwards.tobytes() == backwards.tobytes()
+
+
+@pytest.mark.parametrize("spool_mb", [0, 100])
+def test_a_model_of_many_pieces_is_averaged_in_every_place(tmp_path, spool_mb):
+    values = np.random.default_rng(2).normal(size=(3, 2_500_001)).astype(np.float32)
+
+    def send(server, index):
+        model = torch.nn.ParameterList([torch.zeros(values.shape[1])])
+        optimizer = torch.optim.SGD(model.parameters())
+        with server.join(f"c{index}", model, optimizer, examples=index + 1):
+            model[0].detach().copy_(torch.from_numpy(values[index]))
+            optimizer.step()
+
+    settings = {"clients": 3, "rounds": 1, "local_steps": 1, "spool_mb": spool_mb}
+    with ServerThread(tmp_path / "run", **settings) as server:
+        results(in_thread(send, server, index) for index in range(3))
+        norms = [client.update_norm for client in server.rounds()[0].clients]
+        np.testing.assert_allclose(server.model()["0"], np.average(values, 0, [1, 2, 3]), atol=1e-6)
+    np.testing.assert_allclose(norms, np.linalg.norm(values.astype(float), axis=1), rtol=1e-4)
