@@ -58,7 +58,7 @@ def server(
     from localsgd.terminal import configure_logging
 
     configure_logging(json_logs)
-    # Folding is bound by memory, and one thread gives the same bits on any number of cores.
+    # The fold shares whole pieces among its own threads, so the core count changes no bit.
     torch.set_num_threads(1)
     _allow_many_files()
     asyncio.run(_serve(dir, given, stay))
