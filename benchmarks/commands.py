@@ -4,7 +4,7 @@ import statistics
 import time
 from contextlib import closing
 
-from localsgd_server.history import History
+from localsgd_server.storage.history import History
 from processes import HOST, LOCALSGD, Processes, free_ports, keep_to_loopback
 from systems import launch
 from systems.case import Case

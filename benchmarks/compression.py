@@ -13,7 +13,7 @@ from typing import get_args
 
 from fashion_data import DEBIAN_FOLDER
 from localsgd_common.settings import CompressionName
-from localsgd_server.history import History
+from localsgd_server.storage.history import History
 from processes import HOST, free_ports, keep_to_loopback
 from systems import launch
 from systems.case import Case

@@ -22,7 +22,7 @@ PRELOADED = [
     "localsgd.commands.server",
     "localsgd.terminal",
     "localsgd_client.run",
-    "localsgd_server.serve",
+    "localsgd_server.federation.host",
 ]
 PATIENCE_SECONDS = 240
 

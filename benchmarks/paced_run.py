@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import localsgd
 from forked import CONTEXT, Forks, coordinator
 from localsgd_common.status import RoundRecord
-from localsgd_server.history import History
+from localsgd_server.storage.history import History
 from processes import HOST, free_ports
 
 NAMES = ("alice", "bob", "carol", "dave")

@@ -3,14 +3,8 @@
 import json
 
 from localsgd.settings_flags import choices
-from localsgd_common.settings import Settings
-from localsgd_server.run_folder import FIXED, NOT_REMEMBERED, PICK_THE_BEST
+from localsgd_common.settings.fields import GROUPS, Settings, lifetime
 
-ON_RESUME = {
-    "fixed": FIXED,
-    "fixed once there is a best model": PICK_THE_BEST,
-    "per start": NOT_REMEMBERED,
-}
 INTRODUCTION = """\
 # Settings
 
@@ -26,27 +20,31 @@ localsgd server --local-steps 50
 ```
 
 An unknown key or `LOCALSGD_*` variable is an error that suggests the nearest name. In a variable,
-separate the patterns of `private` with commas.
+separate the items of a list or table with commas. `--no-guard` turns a switch off.
 
 When a run is resumed, a setting that is left out keeps the value that the run had, and so does one
 that was changed through the REST API unless the command changes it too. The last column marks the
 exceptions: a **fixed** setting is refused if it differs, and one that is **per start** returns to
-its default unless it is given again.
-
-| Setting | Default | Meaning | On resume |
-|---|---|---|---|"""
+its default unless it is given again."""
 
 
 def reference() -> str:
     lines = [INTRODUCTION]
-    for name, field in Settings.model_fields.items():
-        default = "" if field.default in (None, ()) else f"`{json.dumps(field.default)}`"
-        meaning = field.description
-        if words := choices(field.annotation):
-            meaning += " One of " + ", ".join(f"`{word}`" for word in words) + "."
-        resume = next((rule for rule, names in ON_RESUME.items() if name in names), "")
-        lines.append(f"| `{name}` | {default} | {meaning} | {resume} |")
+    for title, names in GROUPS.items():
+        lines.append(
+            f"\n## {title}\n\n| Setting | Default | Meaning | On resume |\n|---|---|---|---|"
+        )
+        lines += map(_row, names)
     return "\n".join(lines) + "\n"
+
+
+def _row(name: str) -> str:
+    field = Settings.model_fields[name]
+    default = "" if field.default in (None, (), {}) else f"`{json.dumps(field.default)}`"
+    meaning = field.description
+    if words := choices(field.annotation):
+        meaning += " One of " + ", ".join(f"`{word}`" for word in words) + "."
+    return f"| `{name}` | {default} | {meaning} | {lifetime(name).value} |"
 
 
 if __name__ == "__main__":

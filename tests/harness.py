@@ -18,9 +18,9 @@ import pytest
 from safetensors.torch import load_file
 
 import localsgd
-from localsgd_server.access import create_invite
-from localsgd_server.history import History
-from localsgd_server.serve import serve
+from localsgd_server.federation.access import create_invite
+from localsgd_server.federation.host import serve
+from localsgd_server.storage.history import History
 
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, "-m", "localsgd"]

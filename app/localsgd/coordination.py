@@ -10,15 +10,15 @@ from typing import Any, SupportsFloat
 
 from torch import Tensor
 
-from localsgd_client.metrics import mean_of, read_metrics
+from localsgd_client.training.metrics import mean_of, read_metrics
 from localsgd_common.errors import SettingsError
 from localsgd_common.status import Evaluation, RoundRecord, Status
-from localsgd_server.aggregates import Aggregate
-from localsgd_server.coordinator import Coordinator
-from localsgd_server.diagnostics import as_metrics
-from localsgd_server.learner import CustomParts
-from localsgd_server.outer import OuterFactory
-from localsgd_server.serve import serve
+from localsgd_server.federation.host import serve
+from localsgd_server.learning.aggregates import Aggregate
+from localsgd_server.learning.diagnostics import as_metrics
+from localsgd_server.learning.learner import CustomParts
+from localsgd_server.learning.outer import OuterFactory
+from localsgd_server.run.coordinator import Coordinator
 
 
 class Round:

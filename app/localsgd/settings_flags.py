@@ -4,9 +4,9 @@ import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, get_args
 
-from cyclopts import Parameter
+from cyclopts import Group, Parameter
 
-from localsgd_common.settings import Settings
+from localsgd_common.settings.fields import GROUPS, Settings
 
 Command = Callable[..., None]
 
@@ -20,14 +20,17 @@ def with_settings_flags(command: Command) -> Command:
     signature = inspect.signature(command)
     own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
     flags = []
-    for name, field in Settings.model_fields.items():
-        kind: Any = {bool: bool, tuple[str, ...]: list[str]}.get(field.annotation, str)  # type: ignore[arg-type]
-        obvious = field.default in (None, ()) or kind is bool
+    groups = {title: Group.create_ordered(title) for title in GROUPS}
+    for title, name in ((title, name) for title, names in GROUPS.items() for name in names):
+        field = Settings.model_fields[name]
+        repeatable = isinstance(field.default, tuple | dict)
+        kind: Any = bool if field.annotation is bool else list[str] if repeatable else str
+        obvious = field.default is None or field.default is False or repeatable
         default = "" if obvious else f" Default: {field.default}."
         one_of = f" One of: {', '.join(found)}." if (found := choices(field.annotation)) else ""
         described = Parameter(
             help=f"{field.description}{one_of}{default}",
-            group="Settings",
+            group=groups[title],
             negative=None if kind is bool else (),
             allow_leading_hyphen=name == "stop_at",
         )

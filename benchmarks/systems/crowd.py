@@ -12,9 +12,9 @@ from pathlib import Path
 import grpc
 import numpy as np
 
-from localsgd_client.endpoint import Endpoint
+from localsgd_client.connection.endpoint import Endpoint
 from localsgd_common import wire
-from localsgd_common.framing import CHUNK_BYTES
+from localsgd_common.model.framing import CHUNK_BYTES
 from localsgd_protos import training_pb2 as pb
 from systems.case import Case, report
 from systems.workload import client_shift, initial_tensors, mean_shift
@@ -58,10 +58,10 @@ async def take_part(case: Case, index: int, initial: np.ndarray, round_ends: lis
             if start.plan.round > 1:
                 round_ends[start.plan.round - 2] = time.time()
             answer = pb.ClientMessage(report=pb.Report(ticket=start.ticket, upload_id=1, steps=1))
-            if start.plan.final:
+            if start.plan.task == pb.Plan.FINISH:
                 await call.write(answer.SerializeToString())
                 continue
-            if start.plan.round > 0:
+            if start.plan.task == pb.Plan.TRAIN:
                 weights = weights + client_shift(index)
             answer.report.total_bytes = weights.nbytes
             await call.write(wire.pack(answer, [weights.data.cast("B")], 0))

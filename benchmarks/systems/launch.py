@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from localsgd_common.status import RoundRecord
-from localsgd_server.access import create_invite
-from localsgd_server.history import History
+from localsgd_server.federation.access import create_invite
+from localsgd_server.storage.history import History
 from processes import HOST, LOCALSGD, Processes, free_ports
 from systems.case import Case
 

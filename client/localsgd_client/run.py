@@ -11,11 +11,11 @@ from torch import distributed, nn
 from torch.optim import Optimizer
 from torch.utils.data import DistributedSampler
 
-from localsgd_client.endpoint import Endpoint
-from localsgd_client.link import Patience
-from localsgd_client.metrics import Evaluate
-from localsgd_client.participant import Participant, Site
-from localsgd_client.ranks import ranks_of
+from localsgd_client.connection.endpoint import Endpoint
+from localsgd_client.connection.link import Patience
+from localsgd_client.training.metrics import Evaluate
+from localsgd_client.training.participant import Participant, Site
+from localsgd_client.training.ranks import ranks_of
 from localsgd_common.errors import DataError, SettingsError
 from localsgd_common.limits import MAX_EXAMPLES
 

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from localsgd_common.address import is_wildcard, split_address
 from localsgd_common.errors import AccessError, SettingsError, StorageError
+from localsgd_common.files import write_private
 from localsgd_common.limits import CLIENT_NAME, CLIENT_NAME_RULE
-from localsgd_common.private_file import write_private
 
 FORMAT_VERSION = 1
 MAX_INVITE_BYTES = 1 << 20

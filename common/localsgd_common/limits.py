@@ -11,6 +11,8 @@ MAX_EXAMPLES = 10**15
 MAX_METRICS = 64
 """Logged metrics, and again evaluation metrics, of one client. A run keeps twice as many names."""
 MAX_METRIC_NAME = 128
+MAX_CONFIG_BYTES = 8192
+"""The `config` table, as JSON."""
 MAX_MESSAGE_BYTES = 8 << 20
 MAX_UNASKED_MESSAGES_PER_SECOND = 100
 """Messages that carry no part of an update that the coordinator is waiting for."""

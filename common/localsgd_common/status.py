@@ -2,15 +2,16 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, JsonValue
 
-RunState = Literal["waiting", "training", "paused", "finished", "failed"]
+RunState = Literal["waiting", "training", "paused", "stopping", "finished", "failed"]
 ClientState = Literal[
-    "idle", "downloading", "training", "uploading", "reported", "late", "lost", "left", "finished"
-]
+    "idle", "downloading", "training", "uploading", "reported", "late", "lost", "left", "excluded",
+    "finished",
+]  # fmt: skip
 EventKind = Literal[
     "started", "resumed", "invited", "joined", "left", "lost", "late", "refused", "revoked",
-    "rejected", "storage", "control", "decision", "finished", "failed",
+    "rejected", "storage", "control", "decision", "rollback", "finished", "failed",
 ]  # fmt: skip
 
 # A value that is not finite is None, so that every report is valid JSON.
@@ -49,7 +50,9 @@ class RoundRecord(BaseModel):
     clients: list[ClientRound]
     missing: list[str] = Field(description="Clients that were asked and did not report.")
     rejected: dict[str, str] = Field(description="Why each refused update was refused, by sender.")
+    sites: int = Field(default=0, description="How many sites the run had then; 0 if not recorded.")
     metrics: Metrics = Field(description="The weighted mean of what the clients logged.")
+    config: dict[str, JsonValue] = Field(default={}, description="The `config` that sites had.")
     update_norm: float = Field(description="The length of the mean update.")
     agreement: float | None = Field(
         default=None,
@@ -74,6 +77,15 @@ class Evaluation(BaseModel):
     metrics: Metrics = Field(description="The weighted mean over clients, and central metrics.")
     clients: dict[str, Metrics]
     worst: dict[str, WorstClient] = Field(description="The worst client, by metric.")
+    sites: int = Field(default=0, description="How many sites the run had then; 0 if not recorded.")
+
+
+class Coverage(BaseModel):
+    """Which sites stand behind an overall figure."""
+
+    sites: int = Field(description="How many gave a finite value.")
+    of: int = Field(description="How many sites the run has.")
+    absent: list[str] = Field(description="The first 20 of the others, by name.")
 
 
 class Event(BaseModel):
@@ -92,6 +104,7 @@ class ClientStatus(BaseModel):
     device: str
     examples: int
     last_round: int = Field(description="The last round in which its update counted.")
+    rounds_missed: int = Field(default=0, description="Rounds that closed without it.")
     bytes_up: int
     bytes_down: int
     progress: float | None = Field(
@@ -107,16 +120,34 @@ class Status(BaseModel):
     round: int = Field(description="Committed rounds.")
     rounds: int
     local_steps: int
+    round_length: Literal["steps", "auto", "epochs", "seconds"] = Field(
+        default="steps",
+        description="What sets H. Unless `steps`, `local_steps` is its latest value.",
+    )
     algorithm: str
+    run_id: str = Field(default="", description="Tells this run from another on the same port.")
+    rollbacks: int = Field(default=0, description="How often the run has gone back.")
+    config: dict[str, JsonValue] = {}
     metrics: Metrics = Field(description="The latest value of each metric.")
+    metric: str | None = Field(default=None, description="The one that picks the best model.")
+    coverage: dict[str, Coverage] = Field(
+        default={}, description="The sites behind each of `metrics`. Central metrics have none."
+    )
     evaluation: Evaluation | None = None
     best_round: int | None = None
+    complete_round: int | None = Field(
+        default=None, description="The last round that had every site."
+    )
+    kept_rounds: list[int] = Field(default=[], description="Where `rollback` can go.")
     heterogeneity: float | None = Field(default=None, description="The estimate of σ_f².")
     heterogeneity_biased: bool = True
     drift: float | None = None
     advice: str | None = None
     decision: str | None = Field(
         default=None, description="The last change that `auto` made, and why."
+    )
+    in_force: list[str] = Field(
+        default=[], description="One sentence for each choice of `auto` that holds now, with why."
     )
     round_seconds: float | None = Field(
         default=None, description="A moving average of recent rounds."

@@ -32,7 +32,7 @@ class ClientMessage(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., leave: bool = ..., pong: bool = ...) -> None: ...
 
 class ServerMessage(_message.Message):
-    __slots__ = ("data", "checksum", "welcome", "joined", "start", "rejected", "end", "ping", "wanted", "go")
+    __slots__ = ("data", "checksum", "welcome", "joined", "start", "rejected", "end", "ping", "wanted", "waiting", "go")
     DATA_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +42,7 @@ class ServerMessage(_message.Message):
     END_FIELD_NUMBER: _ClassVar[int]
     PING_FIELD_NUMBER: _ClassVar[int]
     WANTED_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
     GO_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     checksum: int
@@ -52,8 +53,9 @@ class ServerMessage(_message.Message):
     end: End
     ping: bool
     wanted: Wanted
+    waiting: str
     go: bool
-    def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., joined: bool = ..., start: _Optional[_Union[Start, _Mapping]] = ..., rejected: _Optional[_Union[Rejected, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., ping: bool = ..., wanted: _Optional[_Union[Wanted, _Mapping]] = ..., go: bool = ...) -> None: ...
+    def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., joined: bool = ..., start: _Optional[_Union[Start, _Mapping]] = ..., rejected: _Optional[_Union[Rejected, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., ping: bool = ..., wanted: _Optional[_Union[Wanted, _Mapping]] = ..., waiting: _Optional[str] = ..., go: bool = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "instance")
@@ -64,20 +66,24 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., instance: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run_id", "private", "compression", "top_k", "controls", "algorithm")
+    __slots__ = ("run_id", "private", "compression", "top_k", "sections", "correction", "config", "frozen_stay")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
-    CONTROLS_FIELD_NUMBER: _ClassVar[int]
-    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    SECTIONS_FIELD_NUMBER: _ClassVar[int]
+    CORRECTION_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_STAY_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     private: _containers.RepeatedScalarFieldContainer[str]
     compression: str
     top_k: float
-    controls: bool
-    algorithm: str
-    def __init__(self, run_id: _Optional[str] = ..., private: _Optional[_Iterable[str]] = ..., compression: _Optional[str] = ..., top_k: _Optional[float] = ..., controls: bool = ..., algorithm: _Optional[str] = ...) -> None: ...
+    sections: _containers.RepeatedScalarFieldContainer[str]
+    correction: str
+    config: str
+    frozen_stay: bool
+    def __init__(self, run_id: _Optional[str] = ..., private: _Optional[_Iterable[str]] = ..., compression: _Optional[str] = ..., top_k: _Optional[float] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., config: _Optional[str] = ..., frozen_stay: bool = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape", "kind", "ties", "digest")
@@ -106,17 +112,20 @@ class TensorSpec(_message.Message):
     def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., kind: _Optional[_Union[TensorSpec.Kind, str]] = ..., ties: _Optional[_Iterable[str]] = ..., digest: _Optional[int] = ...) -> None: ...
 
 class Layout(_message.Message):
-    __slots__ = ("tensors",)
+    __slots__ = ("tensors", "frozen_stay")
     TENSORS_FIELD_NUMBER: _ClassVar[int]
+    FROZEN_STAY_FIELD_NUMBER: _ClassVar[int]
     tensors: _containers.RepeatedCompositeFieldContainer[TensorSpec]
-    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ...) -> None: ...
+    frozen_stay: bool
+    def __init__(self, tensors: _Optional[_Iterable[_Union[TensorSpec, _Mapping]]] = ..., frozen_stay: bool = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("layout", "examples", "device", "plain_rate", "holds", "ticket", "partial_version", "partial_patch", "partial_chunks", "stepping", "upload_id")
+    __slots__ = ("layout", "examples", "device", "plain_rate", "evaluates", "holds", "ticket", "partial_version", "partial_patch", "partial_chunks", "stepping", "upload_id")
     LAYOUT_FIELD_NUMBER: _ClassVar[int]
     EXAMPLES_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     PLAIN_RATE_FIELD_NUMBER: _ClassVar[int]
+    EVALUATES_FIELD_NUMBER: _ClassVar[int]
     HOLDS_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +137,7 @@ class Join(_message.Message):
     examples: int
     device: str
     plain_rate: float
+    evaluates: bool
     holds: int
     ticket: int
     partial_version: int
@@ -135,7 +145,7 @@ class Join(_message.Message):
     partial_chunks: int
     stepping: bool
     upload_id: int
-    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., examples: _Optional[int] = ..., device: _Optional[str] = ..., plain_rate: _Optional[float] = ..., holds: _Optional[int] = ..., ticket: _Optional[int] = ..., partial_version: _Optional[int] = ..., partial_patch: bool = ..., partial_chunks: _Optional[int] = ..., stepping: bool = ..., upload_id: _Optional[int] = ...) -> None: ...
+    def __init__(self, layout: _Optional[_Union[Layout, _Mapping]] = ..., examples: _Optional[int] = ..., device: _Optional[str] = ..., plain_rate: _Optional[float] = ..., evaluates: bool = ..., holds: _Optional[int] = ..., ticket: _Optional[int] = ..., partial_version: _Optional[int] = ..., partial_patch: bool = ..., partial_chunks: _Optional[int] = ..., stepping: bool = ..., upload_id: _Optional[int] = ...) -> None: ...
 
 class Wanted(_message.Message):
     __slots__ = ("upload_id", "upload_chunks")
@@ -146,49 +156,59 @@ class Wanted(_message.Message):
     def __init__(self, upload_id: _Optional[int] = ..., upload_chunks: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("round", "rounds", "local_steps", "seconds", "correction", "proximal", "exchange_controls", "rebuild_controls", "lean_scale", "outer_momentum", "outer_lr", "evaluate", "final", "control_strength", "control_gain")
-    class Correction(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ("task", "round", "rounds", "local_steps", "local_epochs", "seconds", "steps_before", "epochs_before", "evaluate", "config", "rollbacks", "sound_round", "sections", "correction", "proximal", "lean_scale", "rebuild_controls", "control_strength", "control_gain")
+    class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        NONE: _ClassVar[Plan.Correction]
-        PROXIMAL: _ClassVar[Plan.Correction]
-        CONTROL: _ClassVar[Plan.Correction]
-    NONE: Plan.Correction
-    PROXIMAL: Plan.Correction
-    CONTROL: Plan.Correction
+        TRAIN: _ClassVar[Plan.Task]
+        SEND_WEIGHTS: _ClassVar[Plan.Task]
+        EVALUATE: _ClassVar[Plan.Task]
+        FINISH: _ClassVar[Plan.Task]
+    TRAIN: Plan.Task
+    SEND_WEIGHTS: Plan.Task
+    EVALUATE: Plan.Task
+    FINISH: Plan.Task
+    TASK_FIELD_NUMBER: _ClassVar[int]
     ROUND_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_EPOCHS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_BEFORE_FIELD_NUMBER: _ClassVar[int]
+    EVALUATE_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    ROLLBACKS_FIELD_NUMBER: _ClassVar[int]
+    SOUND_ROUND_FIELD_NUMBER: _ClassVar[int]
+    SECTIONS_FIELD_NUMBER: _ClassVar[int]
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
     PROXIMAL_FIELD_NUMBER: _ClassVar[int]
-    EXCHANGE_CONTROLS_FIELD_NUMBER: _ClassVar[int]
-    REBUILD_CONTROLS_FIELD_NUMBER: _ClassVar[int]
     LEAN_SCALE_FIELD_NUMBER: _ClassVar[int]
-    OUTER_MOMENTUM_FIELD_NUMBER: _ClassVar[int]
-    OUTER_LR_FIELD_NUMBER: _ClassVar[int]
-    EVALUATE_FIELD_NUMBER: _ClassVar[int]
-    FINAL_FIELD_NUMBER: _ClassVar[int]
+    REBUILD_CONTROLS_FIELD_NUMBER: _ClassVar[int]
     CONTROL_STRENGTH_FIELD_NUMBER: _ClassVar[int]
     CONTROL_GAIN_FIELD_NUMBER: _ClassVar[int]
+    task: Plan.Task
     round: int
     rounds: int
     local_steps: int
+    local_epochs: int
     seconds: float
-    correction: Plan.Correction
-    proximal: float
-    exchange_controls: bool
-    rebuild_controls: bool
-    lean_scale: float
-    outer_momentum: float
-    outer_lr: float
+    steps_before: int
+    epochs_before: int
     evaluate: bool
-    final: bool
+    config: str
+    rollbacks: int
+    sound_round: int
+    sections: _containers.RepeatedScalarFieldContainer[str]
+    correction: str
+    proximal: float
+    lean_scale: float
+    rebuild_controls: bool
     control_strength: float
     control_gain: float
-    def __init__(self, round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., seconds: _Optional[float] = ..., correction: _Optional[_Union[Plan.Correction, str]] = ..., proximal: _Optional[float] = ..., exchange_controls: bool = ..., rebuild_controls: bool = ..., lean_scale: _Optional[float] = ..., outer_momentum: _Optional[float] = ..., outer_lr: _Optional[float] = ..., evaluate: bool = ..., final: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ...) -> None: ...
+    def __init__(self, task: _Optional[_Union[Plan.Task, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., seconds: _Optional[float] = ..., steps_before: _Optional[int] = ..., epochs_before: _Optional[int] = ..., evaluate: bool = ..., config: _Optional[str] = ..., rollbacks: _Optional[int] = ..., sound_round: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., proximal: _Optional[float] = ..., lean_scale: _Optional[float] = ..., rebuild_controls: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("plan", "ticket", "version", "transfer", "patch_has_controls", "first_chunk", "counted_round", "control_round")
+    __slots__ = ("plan", "ticket", "version", "transfer", "patch_sections", "first_chunk", "counted_round", "control_round", "counted_steps", "best_round")
     class Transfer(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NOTHING: _ClassVar[Start.Transfer]
@@ -201,19 +221,23 @@ class Start(_message.Message):
     TICKET_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
-    PATCH_HAS_CONTROLS_FIELD_NUMBER: _ClassVar[int]
+    PATCH_SECTIONS_FIELD_NUMBER: _ClassVar[int]
     FIRST_CHUNK_FIELD_NUMBER: _ClassVar[int]
     COUNTED_ROUND_FIELD_NUMBER: _ClassVar[int]
     CONTROL_ROUND_FIELD_NUMBER: _ClassVar[int]
+    COUNTED_STEPS_FIELD_NUMBER: _ClassVar[int]
+    BEST_ROUND_FIELD_NUMBER: _ClassVar[int]
     plan: Plan
     ticket: int
     version: int
     transfer: Start.Transfer
-    patch_has_controls: bool
+    patch_sections: _containers.RepeatedScalarFieldContainer[str]
     first_chunk: int
     counted_round: int
     control_round: int
-    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., ticket: _Optional[int] = ..., version: _Optional[int] = ..., transfer: _Optional[_Union[Start.Transfer, str]] = ..., patch_has_controls: bool = ..., first_chunk: _Optional[int] = ..., counted_round: _Optional[int] = ..., control_round: _Optional[int] = ...) -> None: ...
+    counted_steps: int
+    best_round: int
+    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., ticket: _Optional[int] = ..., version: _Optional[int] = ..., transfer: _Optional[_Union[Start.Transfer, str]] = ..., patch_sections: _Optional[_Iterable[str]] = ..., first_chunk: _Optional[int] = ..., counted_round: _Optional[int] = ..., control_round: _Optional[int] = ..., counted_steps: _Optional[int] = ..., best_round: _Optional[int] = ...) -> None: ...
 
 class Metric(_message.Message):
     __slots__ = ("name", "value")
@@ -224,7 +248,7 @@ class Metric(_message.Message):
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("ticket", "upload_id", "total_bytes", "first_chunk", "steps", "step_sum", "plain_sgd", "control_lost", "correction_norm_squared", "compute_seconds", "download_seconds", "metrics", "evaluation", "evaluation_examples")
+    __slots__ = ("ticket", "upload_id", "total_bytes", "first_chunk", "steps", "step_sum", "plain_sgd", "control_lost", "correction_norm_squared", "compute_seconds", "download_seconds", "metrics", "evaluation", "evaluation_examples", "peak_rate", "effort", "gradient_scale")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_ID_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -239,6 +263,9 @@ class Report(_message.Message):
     METRICS_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
+    PEAK_RATE_FIELD_NUMBER: _ClassVar[int]
+    EFFORT_FIELD_NUMBER: _ClassVar[int]
+    GRADIENT_SCALE_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     upload_id: int
     total_bytes: int
@@ -253,7 +280,10 @@ class Report(_message.Message):
     metrics: _containers.RepeatedCompositeFieldContainer[Metric]
     evaluation: _containers.RepeatedCompositeFieldContainer[Metric]
     evaluation_examples: int
-    def __init__(self, ticket: _Optional[int] = ..., upload_id: _Optional[int] = ..., total_bytes: _Optional[int] = ..., first_chunk: _Optional[int] = ..., steps: _Optional[int] = ..., step_sum: _Optional[float] = ..., plain_sgd: bool = ..., control_lost: bool = ..., correction_norm_squared: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation_examples: _Optional[int] = ...) -> None: ...
+    peak_rate: float
+    effort: float
+    gradient_scale: float
+    def __init__(self, ticket: _Optional[int] = ..., upload_id: _Optional[int] = ..., total_bytes: _Optional[int] = ..., first_chunk: _Optional[int] = ..., steps: _Optional[int] = ..., step_sum: _Optional[float] = ..., plain_sgd: bool = ..., control_lost: bool = ..., correction_norm_squared: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation_examples: _Optional[int] = ..., peak_rate: _Optional[float] = ..., effort: _Optional[float] = ..., gradient_scale: _Optional[float] = ...) -> None: ...
 
 class Rejected(_message.Message):
     __slots__ = ("upload_id", "reason", "diverged")
@@ -266,7 +296,7 @@ class Rejected(_message.Message):
     def __init__(self, upload_id: _Optional[int] = ..., reason: _Optional[str] = ..., diverged: bool = ...) -> None: ...
 
 class End(_message.Message):
-    __slots__ = ("cause", "reason")
+    __slots__ = ("cause", "reason", "best_round", "incomplete")
     class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         FINISHED: _ClassVar[End.Cause]
@@ -281,6 +311,10 @@ class End(_message.Message):
     PROTOCOL_BROKEN: End.Cause
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    BEST_ROUND_FIELD_NUMBER: _ClassVar[int]
+    INCOMPLETE_FIELD_NUMBER: _ClassVar[int]
     cause: End.Cause
     reason: str
-    def __init__(self, cause: _Optional[_Union[End.Cause, str]] = ..., reason: _Optional[str] = ...) -> None: ...
+    best_round: int
+    incomplete: bool
+    def __init__(self, cause: _Optional[_Union[End.Cause, str]] = ..., reason: _Optional[str] = ..., best_round: _Optional[int] = ..., incomplete: bool = ...) -> None: ...

@@ -85,11 +85,11 @@ def client(
         Log one JSON object a line.
     """
     from localsgd.terminal import configure_logging, watch_client
-    from localsgd_client.endpoint import Endpoint
+    from localsgd_client.connection.endpoint import Endpoint
     from localsgd_client.nocode.agreement import Negotiation, summary_text
     from localsgd_client.nocode.site import MissingTargetError, prepare_site
     from localsgd_client.nocode.summary import ColumnChoices
-    from localsgd_common.schema import Summary
+    from localsgd_common.nocode.schema import Summary
 
     configure_logging(json_logs)
     if threading.current_thread() is threading.main_thread():

@@ -27,7 +27,7 @@ def dashboard(
     from contextlib import closing, suppress
 
     from localsgd_common.settings import Settings
-    from localsgd_server.access_folder import AccessFolder
+    from localsgd_server.federation.access_folder import AccessFolder
     from localsgd_server.web.serve import serve_http
     from localsgd_server.web.stored_run import StoredRun
 

@@ -13,6 +13,6 @@ def export(*, dir: Path = Path("run"), out: Path = Path("model.safetensors")) ->
     out
         The file to write.
     """
-    from localsgd_server.model_files import export_model
+    from localsgd_server.storage.models import export_model
 
     print(f"Wrote the model after round {export_model(dir, out)} to {out}")

@@ -27,7 +27,7 @@ def history(
     import itertools
     import sqlite3
 
-    from localsgd_server.history_csv import history_csv
+    from localsgd_server.storage.history_csv import history_csv
 
     pieces = (piece.encode() for piece in history_csv(dir, table))
     try:

@@ -23,7 +23,7 @@ _M_ARENA_MAX = -8
 
 @with_settings_flags
 def server(
-    config: Path | None = None,
+    file: Path | None = None,
     /,
     *,
     dir: Path = Path("run"),
@@ -38,7 +38,7 @@ def server(
 
     Parameters
     ----------
-    config
+    file
         A TOML file of settings.
     dir
         The run folder.
@@ -47,7 +47,7 @@ def server(
     json_logs
         Log JSON lines.
     """
-    given = given_settings(config, flags)
+    given = given_settings(file, flags)
     check_names(given)
     _share_one_heap()
 
@@ -86,7 +86,7 @@ async def _serve(directory: Path, given: dict[str, Any], stay: bool) -> None:
     import asyncio
 
     from localsgd.terminal import watch_run
-    from localsgd_server.serve import serve
+    from localsgd_server.federation.host import serve
 
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):

@@ -58,7 +58,6 @@ def simulate(
         The folder for the tables and the plot.
     """
     from localsgd.simulation import builtin, report, split_rows
-    from localsgd_common.algorithms import choose_algorithm
 
     shared = DEFAULTS | flags
     if "round_seconds" in flags:
@@ -70,7 +69,6 @@ def simulate(
     for algorithm, steps in itertools.product(*lists):
         values = shared | {"algorithm": algorithm.strip(), "local_steps": steps.strip()}
         settings = parse_settings({"clients": MAX_CLIENTS if by or scripted else 10} | values)
-        choose_algorithm(settings)  # A mistake in the last run should not wait for the first.
         period = "timed" if settings.round_seconds else f"H = {settings.local_steps}"
         runs[f"{settings.algorithm}, {period}"] = values
 

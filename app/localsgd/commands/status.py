@@ -56,7 +56,7 @@ def status(
 
 
 def _poll_folder(directory: Path) -> Iterator["Status"]:
-    from localsgd_server.stored_status import read_status
+    from localsgd_server.storage.stored_status import read_status
 
     while True:
         yield read_status(directory)

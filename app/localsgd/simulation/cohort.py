@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from localsgd.simulation.dense import DenseStepper
 from localsgd.simulation.problem import Batches, Problem
 from localsgd.simulation.steppers import AutogradStepper, Stepper, Work
-from localsgd_client.optimizers import plain_rate, step_reach
-from localsgd_common.controls import ControlVariate
-from localsgd_common.framing import Framings
-from localsgd_common.layout import allocate
+from localsgd_client.training.optimizers import plain_rate, step_reach
+from localsgd_common.model.framing import Framings
+from localsgd_common.model.layout import allocate
+from localsgd_common.update.controls import CONTROLS, ControlVariate
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.diagnostics import Update
+from localsgd_server.learning.diagnostics import Update
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,19 +68,19 @@ class Cohort:
     ) -> Iterator[tuple[int, Update | None]]:
         """Yield each client with its update, or with None if the update is not finite."""
         plan = next(iter(starts.values())).plan
-        nbytes = self._framings.change(plan.exchange_controls).nbytes
+        nbytes = self._framings.change(plan.sections).nbytes
         for steps, clients in self._groups(sorted(starts), plan):
             rows = slice(clients[0], clients[-1] + 1)
             work = self._prepare(starts, clients, steps, published)
             corrections = [0.0] * len(clients)
-            if plan.correction == pb.Plan.CONTROL and work.shift is not None:
+            if plan.correction == "control" and work.shift is not None:
                 corrections = work.shift.square().sum(1).tolist()
             losses = self._stepper.train(work).tolist()
             finite = torch.linalg.vector_norm(self._weights[rows], dim=1).isfinite().tolist()
             for client, loss, correction, good in zip(
                 clients, losses, corrections, finite, strict=True
             ):
-                if plan.exchange_controls:
+                if CONTROLS in plan.sections:
                     change = self._controls[client].change(self._changes[client])
                     self._controls[client].sent(change)
                     self._changes[client] = change
@@ -121,10 +121,10 @@ class Cohort:
         layout, plan = self._layout, starts[clients[0]].plan
         rows, origin = slice(clients[0], clients[-1] + 1), layout.parameter_vector(published)
         shift = None
-        if plan.correction == pb.Plan.PROXIMAL:
+        if plan.correction == "proximal":
             shift = (origin * -plan.proximal).expand(len(clients), -1)
-        elif plan.correction == pb.Plan.CONTROL:
-            mean = layout.control_vector(published)
+        elif plan.correction == "control":
+            mean = self._framings.section(CONTROLS, published)
             pulls = [partial(torch.sub, origin, weights) for weights in self._weights[rows]]
             shift = torch.stack(
                 [
@@ -143,5 +143,5 @@ class Cohort:
             self._batches.draw(clients, steps),
             shift,
             plan.proximal,
-            self._changes[rows] if plan.exchange_controls else None,
+            self._changes[rows] if CONTROLS in plan.sections else None,
         )

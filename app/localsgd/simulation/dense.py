@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.steppers import Work, is_stateless, stacked_views
-from localsgd_common.layout import Layout
+from localsgd_common.model.layout import Layout
 
 # A group's weights and batches should stay in the processor's cache from step to step.
 _GROUP_BYTES = 4 << 20

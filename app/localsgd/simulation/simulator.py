@@ -12,15 +12,15 @@ from torch import nn
 from localsgd.simulation.cohort import Cohort
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.steppers import bind
-from localsgd_client.weights import Weights
+from localsgd_client.model.weights import Weights
 from localsgd_common.errors import ModelError, RunFailedError, SettingsError
-from localsgd_common.layout import FROZEN, allocate
+from localsgd_common.model.layout import FROZEN, allocate
 from localsgd_common.settings import Settings, parse_settings
 from localsgd_common.status import RoundRecord
-from localsgd_server.diagnostics import Update
-from localsgd_server.learner import CustomParts, Learner, framings_for
-from localsgd_server.rounds import Ask, Close, Fail, Rounds
-from localsgd_server.scoreboard import metric_sign
+from localsgd_server.learning.diagnostics import Update
+from localsgd_server.learning.learner import CustomParts, Learner, framings_for
+from localsgd_server.run.evaluation import metric_sign
+from localsgd_server.run.round import Ask, Close, Fail, Rounds
 
 
 @dataclass(frozen=True)

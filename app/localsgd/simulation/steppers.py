@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from localsgd.simulation.problem import Batch, Problem
 from localsgd_common.errors import ModelError
-from localsgd_common.layout import FROZEN, PARAMETER, Layout
+from localsgd_common.model.layout import FROZEN, PARAMETER, Layout
 
 _GROUP_BYTES = 16 << 20
 _log = logging.getLogger("localsgd")

@@ -9,10 +9,10 @@ from typing import TypeVar
 import grpc
 from pydantic import ValidationError
 
-from localsgd_client.endpoint import Endpoint
+from localsgd_client.connection.endpoint import Endpoint
 from localsgd_common.errors import DataError, NetworkError, ProtocolError, SettingsError
 from localsgd_common.limits import MAX_MESSAGE_BYTES
-from localsgd_common.schema import SERVICE, ModelCard, Recipe, Summary
+from localsgd_common.nocode.schema import SERVICE, ModelCard, Recipe, Summary
 from localsgd_common.wire import CHANNEL_OPTIONS
 from localsgd_protos.schema_pb2 import Offer, Plan, PlanRequest, Verdict
 

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from localsgd_common.errors import DataError
-from localsgd_common.schema import MIN_ROWS, number_text, value_key
+from localsgd_common.nocode.schema import MIN_ROWS, number_text, value_key
 
 Numbers = NDArray[np.float64]
 Indices = NDArray[np.intp]

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from localsgd_client.nocode.column import Column, Indices, Numbers
 from localsgd_client.nocode.source import Source, check_size
 from localsgd_common.errors import DataError
-from localsgd_common.schema import Feature, ModelCard, Scaling
+from localsgd_common.nocode.schema import Feature, ModelCard, Scaling
 
 Inputs = NDArray[np.float32]
 

@@ -13,7 +13,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from localsgd_client.nocode.column import Indices
 from localsgd_common.errors import DataError
-from localsgd_common.schema import Shape
+from localsgd_common.nocode.schema import Shape
 
 LONGEST_SIDE = 64
 """Larger image files are scaled down to this, which is as much as the small CNN can use."""

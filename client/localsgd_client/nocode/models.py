@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from localsgd_common.schema import ModelCard, Shape
+from localsgd_common.nocode.schema import ModelCard, Shape
 
 _HIDDEN = 128
 _CHANNELS = (16, 32)

@@ -14,7 +14,7 @@ from localsgd_client.nocode.predictor import Predictor
 from localsgd_client.nocode.site import Site
 from localsgd_client.nocode.training import Trainer, train_alone
 from localsgd_client.run import Run, join
-from localsgd_common.schema import MIN_ROWS
+from localsgd_common.nocode.schema import MIN_ROWS
 
 _log = logging.getLogger("localsgd")
 

@@ -23,7 +23,7 @@ from localsgd_client.nocode.models import build_model, outputs_of, probabilities
 from localsgd_client.nocode.readers import from_array, from_arrow, read
 from localsgd_client.nocode.source import ReadOptions, Source
 from localsgd_common.errors import DataError, StorageError
-from localsgd_common.schema import CARD_METADATA_KEY, ModelCard, number_text
+from localsgd_common.nocode.schema import CARD_METADATA_KEY, ModelCard, number_text
 
 _MISSING_KEY = "localsgd.missing"
 _CHUNK_ROWS = 1 << 16

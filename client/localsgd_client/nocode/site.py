@@ -15,7 +15,7 @@ from localsgd_client.nocode.encoding import (
 from localsgd_client.nocode.source import Source
 from localsgd_client.nocode.summary import ColumnChoices, is_quantity, summarise
 from localsgd_common.errors import DataError
-from localsgd_common.schema import MIN_ROWS, ModelCard, Summary, column_key
+from localsgd_common.nocode.schema import MIN_ROWS, ModelCard, Summary, column_key
 
 _SPLITS = frozenset({"train", "test", "testing", "val", "valid", "validation"})
 _log = logging.getLogger("localsgd")

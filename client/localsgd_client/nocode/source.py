@@ -13,7 +13,7 @@ import pyarrow as pa
 from localsgd_client.nocode.column import Column, DecimalMark, Notation, Numbers
 from localsgd_client.nocode.images import Images
 from localsgd_common.errors import DataError
-from localsgd_common.schema import MAX_COLUMNS, column_key
+from localsgd_common.nocode.schema import MAX_COLUMNS, column_key
 
 MAX_CELLS = 2**30
 """Numbers that a site holds in memory at once: 4 GiB as float32."""

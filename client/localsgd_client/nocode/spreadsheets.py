@@ -18,7 +18,7 @@ from python_calamine import CalamineSheet, CalamineWorkbook, SheetVisibleEnum
 from localsgd_client.nocode.column import MISSING, Notation, Numbers, decimal_mark_shown
 from localsgd_client.nocode.source import ReadOptions, Source, check_size, named_columns
 from localsgd_common.errors import DataError
-from localsgd_common.schema import column_key, number_text
+from localsgd_common.nocode.schema import column_key, number_text
 
 _HEAD_ROWS = 60
 _DELIMITERS = "\t;|,"  # Commas come last because "1,5;2,5" splits evenly on them too.

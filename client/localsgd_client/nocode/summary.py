@@ -11,7 +11,7 @@ from localsgd_client.nocode.column import Column, Indices, Numbers
 from localsgd_client.nocode.images import ImageFiles, Images
 from localsgd_client.nocode.source import Source, check_size
 from localsgd_common.errors import DataError
-from localsgd_common.schema import (
+from localsgd_common.nocode.schema import (
     MAX_INPUTS,
     MAX_TEXT,
     MAX_VALUES,

@@ -12,8 +12,8 @@ from torch.nn.functional import normalize
 from localsgd_client.nocode.models import build_model, loss, score
 from localsgd_client.nocode.site import Examples
 from localsgd_common.errors import SettingsError
-from localsgd_common.schema import ModelCard, Recipe
-from localsgd_common.schema_defaults import is_linear, learning_rate
+from localsgd_common.nocode.defaults import is_linear, learning_rate
+from localsgd_common.nocode.schema import ModelCard, Recipe
 
 _LONGEST_GRADIENT = 5.0
 _STABILITY_MARGIN = 1.5  # Gradient descent diverges at 2.

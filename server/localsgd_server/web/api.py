@@ -14,7 +14,7 @@ from prometheus_client import generate_latest
 
 from localsgd_common.errors import StorageError
 from localsgd_common.status import ClientState, ClientStatus, Evaluation, Event, RoundRecord, Status
-from localsgd_server.history_csv import Table, history_csv
+from localsgd_server.storage.history_csv import Table, history_csv
 from localsgd_server.web import queries
 from localsgd_server.web.feed import Feed
 from localsgd_server.web.prometheus import RunCollector

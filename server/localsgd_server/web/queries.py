@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Concatenate, Literal, ParamSpec, TypeVar, get_args
 
 from localsgd_common.status import Event, EventKind
-from localsgd_server.history import History
+from localsgd_server.storage.history import History
 from localsgd_server.web.schema import CurveQuery, Lane, Page, Phases, RecentEvents, Timeline
 
 PAGE_BYTES = 4 << 20

@@ -10,9 +10,9 @@ import uvicorn
 from localsgd_common.address import is_wildcard, join_address, split_address
 from localsgd_common.errors import NetworkError
 from localsgd_common.settings import Settings
-from localsgd_server.http_guard import guard
 from localsgd_server.web.api import remove_unfinished_downloads
 from localsgd_server.web.app import create_app
+from localsgd_server.web.authorisation import guard
 from localsgd_server.web.feed import Feed
 from localsgd_server.web.queries import HistoryReader
 from localsgd_server.web.view import RunView

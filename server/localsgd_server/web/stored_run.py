@@ -7,7 +7,7 @@ from typing import NoReturn
 
 from localsgd_common.errors import SettingsError
 from localsgd_common.status import Status
-from localsgd_server.stored_status import read_status
+from localsgd_server.storage.stored_status import read_status
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,6 @@ class StoredRun:
         await asyncio.to_thread(self._export, path)
 
     def _export(self, path: Path) -> None:
-        from localsgd_server.model_files import export_model  # Only a download needs torch.
+        from localsgd_server.storage.models import export_model  # Only a download needs torch.
 
         export_model(self.directory, path)

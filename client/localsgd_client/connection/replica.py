@@ -1,0 +1,86 @@
+"""The client's copy of the global model, and the download that brings it up to date."""
+
+import time
+
+import torch
+
+from localsgd_common import wire
+from localsgd_common.errors import ProtocolError
+from localsgd_common.model.framing import PIECE_VALUES, Framing, Framings
+from localsgd_common.model.layout import allocate, bytes_of
+from localsgd_protos import training_pb2 as pb
+
+
+class Replica:
+    """The user's model keeps its own update until the coordinator says go, so it can be resent."""
+
+    def __init__(self, framings: Framings) -> None:
+        self.framings = framings
+        self.data = allocate(framings.snapshot.nbytes)
+        self.version = 0
+        """What `data` holds whole; 0 while it is being overwritten."""
+        self.seconds = 0.0
+        """How long the last download took."""
+        self._bytes = bytes_of(self.data)
+        self._patch = allocate(framings.change(framings.sections).nbytes if framings.codec else 0)
+        self._start: pb.Start | None = None
+        self._framing: Framing | None = None
+        self._chunks = 0
+        self._began = 0.0
+
+    @property
+    def progress(self) -> tuple[int, int] | None:
+        """The bytes done and in all, while a download is under way."""
+        framing, index = self._framing, self._chunks
+        if framing is None or index >= len(framing.chunks):
+            return None
+        return framing.chunks[index].start, framing.nbytes
+
+    def describe(self, join: pb.Join) -> None:
+        """Say what need not be sent again."""
+        join.holds = self.version
+        if self._start and self._framing:
+            join.partial_version, join.partial_chunks = self._start.version, self._chunks
+            join.partial_patch = self._start.transfer == pb.Start.PATCH
+
+    def begin(self, start: pb.Start) -> None:
+        if start.transfer == pb.Start.NOTHING and start.version != self.version:
+            raise ProtocolError("the coordinator sent no model, and this client lacks it")
+        self._start, self._chunks = start, start.first_chunk
+        self._began, self.seconds = time.monotonic(), 0.0
+        self._framing = None
+        if start.transfer == pb.Start.SNAPSHOT:
+            self._framing = self.framings.snapshot
+        elif start.transfer == pb.Start.PATCH:
+            self._framing = self.framings.change(start.patch_sections)
+
+    def add(self, message: pb.ServerMessage, data: memoryview) -> bool:
+        """Take the next chunk. Return False if it was damaged on the way."""
+        if self._framing is None or self.progress is None:
+            raise ProtocolError("the coordinator sent a chunk outside a transfer")
+        chunk = self._framing.chunks[self._chunks]
+        if len(data) != chunk.stop - chunk.start or not wire.intact(message, data, self._chunks):
+            return False
+        if self._is_encoded():
+            bytes_of(self._patch)[chunk.start : chunk.stop] = data
+        else:
+            self.version = 0
+            self._bytes[chunk.start : chunk.stop] = data
+        self._chunks += 1
+        self.seconds = time.monotonic() - self._began
+        return True
+
+    def complete(self) -> pb.Start:
+        """The coordinator said go. Return the Start that this model came with."""
+        start = self._start
+        if start is None or self.progress is not None:
+            raise ProtocolError("the coordinator said go before the model was whole")
+        if self._framing and self._is_encoded():
+            scratch = torch.empty(PIECE_VALUES, dtype=self.framings.layout.working_dtype)
+            for piece in self._framing.pieces:
+                piece.patch(self.data, self._patch, scratch)
+        self.version, self._start, self._framing = start.version, None, None
+        return start
+
+    def _is_encoded(self) -> bool:
+        return self.framings.codec is not None and self._framing is not self.framings.snapshot

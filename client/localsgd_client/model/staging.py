@@ -1,0 +1,41 @@
+"""Host memory through which tensors on an accelerator reach the network, and come back."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from localsgd_common.model.layout import Slot, bytes_of, padded
+
+
+def needs_staging(tensor: Tensor) -> bool:
+    return not tensor.is_cpu
+
+
+class Staging:
+    """Only the training thread touches the device, and it waits once for each transfer."""
+
+    def __init__(self, slots: Sequence[Slot], tensors: Sequence[Tensor]) -> None:
+        self._devices = {tensor.device for tensor in tensors if tensor.is_cuda}
+        size = sum(padded(slot.size) for slot in slots)
+        memory = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=bool(self._devices))
+        self._copies, offset = [], 0
+        for slot in slots:
+            self._copies.append(slot.view(memory, slot.offset - offset))
+            offset += padded(slot.size)
+        self.bytes = [bytes_of(copy) for copy in self._copies]
+        """What `fetch` brought. Any thread may read it."""
+
+    def fetch(self, tensors: Sequence[Tensor]) -> None:
+        for copy, tensor in zip(self._copies, tensors, strict=True):
+            copy.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+        self._wait()
+
+    def deliver(self, values: Sequence[Tensor], tensors: Sequence[Tensor]) -> None:
+        for value, copy, tensor in zip(values, self._copies, tensors, strict=True):
+            tensor.copy_(copy.copy_(value), non_blocking=tensor.is_cuda)
+        self._wait()
+
+    def _wait(self) -> None:
+        for device in self._devices:
+            torch.cuda.current_stream(device).synchronize()

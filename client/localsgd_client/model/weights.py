@@ -1,0 +1,212 @@
+"""A user's model as a layout, and its tensors as that layout's bytes."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from operator import getitem, is_
+
+import torch
+from torch import Tensor, nn
+
+from localsgd_client.model import staging
+from localsgd_client.model.tensors import KEEP_PRIVATE, Entry, find_tensors
+from localsgd_common.errors import ModelError
+from localsgd_common.model.layout import (
+    BUFFER,
+    DTYPES,
+    FROZEN,
+    PARAMETER,
+    Layout,
+    Slot,
+    allocate,
+    bytes_of,
+    digest,
+    dtype_name,
+)
+from localsgd_protos import training_pb2 as pb
+
+
+class Weights:
+    """The tensors of `model` that take part: all but those that match a `private` pattern.
+
+    Each round is `capture`, any number of `parts`, and `load`.
+    """
+
+    def __init__(self, model: nn.Module, private: Sequence[str], frozen_stay: bool = False) -> None:
+        shared, self.private = find_tensors(model, private)
+        self.layout = Layout(pb.Layout(tensors=map(_describe, shared), frozen_stay=frozen_stay))
+        by_name = {entry.name: entry for entry in shared}
+        entries = [by_name[slot.name] for slot in self.layout.slots]
+        self._stores, self._keys = [e.store for e in entries], [e.key for e in entries]
+        self._offsets = [slot.offset for slot in self.layout.slots]
+        self._moving = sum(slot.kind != FROZEN for slot in self.layout.slots)
+        # A module that is swapped for another would leave its old tensors in `_stores`.
+        links = [(m._modules, key) for m in model.modules() for key in m._modules]
+        self._parents, self._child_keys = [link[0] for link in links], [link[1] for link in links]
+        self._children = [parent[key] for parent, key in links]
+        self._tensors = [entry.tensor for entry in entries]
+        self._addresses: list[int] = []
+        self._frozen_marks: list[object] = [None] * (len(entries) - self._moving)
+        self._captures = 0
+        self._views: list[memoryview | None] = []
+        self._staged: list[int] = []
+        self._staging: staging.Staging | None = None
+        self._parts: dict[tuple[int, int], list[memoryview]] = {}
+        self._copied: tuple[int, memoryview] | None = None
+        self._source: tuple[Tensor, list[Tensor]] | None = None
+        self._gathered: Tensor | None = None
+        self._locate()
+
+    def parameters(self) -> list[Tensor]:
+        """Return the trainable tensors, in the order of `layout.parameters`."""
+        return self._tensors[: len(self.layout.parameters)]
+
+    def frozen(self) -> list[Tensor]:
+        return self._tensors[self._moving :]
+
+    def parameter_vector(self) -> Tensor:
+        """Return the parameters as `capture` found them, in memory that the next call reuses."""
+        last = self.layout.parameters[-1]
+        if self._gathered is None:
+            self._gathered = allocate(last.offset + last.size)
+        room, position = bytes_of(self._gathered), 0
+        for part in self.parts(0, len(room)):
+            room[position : position + len(part)] = part
+            position += len(part)
+        return self.layout.parameter_vector(self._gathered)
+
+    def capture(self) -> None:
+        """Check that this is still the model that joined, and make its bytes ready for `parts`."""
+        self._locate()
+        self._check_frozen()
+        self._copied = None
+        if self._staging:
+            self._staging.fetch([self._tensors[index] for index in self._staged])
+
+    def parts(self, start: int, stop: int) -> list[memoryview]:
+        """Return these bytes of the layout, without a copy wherever the tensors allow it."""
+        if (known := self._parts.get((start, stop))) is not None:
+            return known.copy()
+        parts, position, lasting = [], start, True
+        slots, index = self.layout.slots, max(bisect_right(self._offsets, start) - 1, 0)
+        while position < stop:
+            slot = slots[index] if index < len(slots) else None
+            if slot is None or slot.offset > position:
+                end = min(stop, slot.offset) if slot else stop
+                parts.append(memoryview(bytes(end - position)))
+            else:
+                end = max(position, min(stop, slot.offset + slot.size))
+                if (view := self._views[index]) is None:
+                    view, lasting = self._copy(index), False
+                parts.append(view[position - slot.offset : end - slot.offset])
+                index += 1
+            position = end
+        if lasting:
+            self._parts[start, stop] = parts.copy()
+        return parts
+
+    @torch.no_grad()
+    def load(self, data: Tensor) -> None:
+        """Copy the layout's bytes into the model."""
+        self._locate()
+        if self._source is None or self._source[0] is not data:
+            self._source = data, [slot.view(data) for slot in self.layout.slots[: self._moving]]
+        values, targets = self._source[1], self._tensors[: self._moving]
+        if self._staging:
+            staged = self._staged
+            self._staging.deliver([values[i] for i in staged], [targets[i] for i in staged])
+            on_host = sorted(set(range(self._moving)).difference(staged))
+            values, targets = [values[i] for i in on_host], [targets[i] for i in on_host]
+        if targets:
+            torch._foreach_copy_(targets, values)
+        self._copied = None
+
+    def _locate(self) -> None:
+        """Follow tensors that have been replaced or moved. When none has, this is quick."""
+        try:
+            children = map(getitem, self._parents, self._child_keys)
+            same_modules = all(map(is_, children, self._children))
+            tensors = list(map(getitem, self._stores, self._keys))
+            addresses = list(map(Tensor.data_ptr, tensors))
+        except (KeyError, TypeError):
+            same_modules = False
+        if not same_modules:
+            raise ModelError("a module or tensor was replaced or removed after `join`")
+        if not all(map(is_, tensors, self.parameters())):
+            # The optimizer still holds the old one.
+            slot = self.layout.slots[list(map(is_, tensors, self._tensors)).index(False)]
+            raise ModelError(f"`{slot.name}` was replaced after `join`; copy into it instead")
+        self._tensors = tensors
+        if addresses != self._addresses:
+            self._map_bytes(addresses)
+
+    def _map_bytes(self, addresses: list[int]) -> None:
+        """A view keeps its memory alive, so an equal address always means the same memory."""
+        slots, tensors, old = self.layout.slots, self._tensors, self._addresses
+        views = self._views or [None] * len(slots)
+        for index, (slot, tensor) in enumerate(zip(slots, tensors, strict=True)):
+            if not old or old[index] != addresses[index]:
+                _require_unchanged(slot, tensor)
+                direct = tensor.is_contiguous() and not staging.needs_staging(tensor)
+                views[index] = bytes_of(tensor) if direct else None
+        staged = [i for i in range(self._moving) if staging.needs_staging(tensors[i])]
+        if staged != self._staged:
+            chosen = [slots[i] for i in staged], [tensors[i] for i in staged]
+            self._staged, self._staging = staged, staging.Staging(*chosen) if staged else None
+        for index, view in zip(staged, self._staging.bytes if self._staging else (), strict=True):
+            views[index] = view
+        self._addresses, self._views, self._parts = addresses, views, {}
+
+    def _check_frozen(self) -> None:
+        """Hash a frozen tensor only if it may have changed."""
+        self._captures += 1
+        if not (frozen := self.frozen()):
+            return
+        marks: list[object] = [(tensor._version, tensor.data_ptr()) for tensor in frozen]
+        # A write through `.data` leaves no mark, so a few rounds hash them all.
+        thorough = self._captures in (1, 2, 100, 10_000)
+        slots = self.layout.slots[self._moving :]
+        for slot, tensor, now, then in zip(slots, frozen, marks, self._frozen_marks, strict=True):
+            if (thorough or now != then or tensor.requires_grad) and digest(tensor) != slot.digest:
+                raise ModelError(
+                    f"`{slot.name}` was frozen at `join` and has changed, so the other clients "
+                    f"would never see it; make it trainable before joining, or {KEEP_PRIVATE}"
+                )
+        self._frozen_marks = marks
+
+    def _copy(self, index: int) -> memoryview:
+        """A tensor that is not in row-major order is copied when it is read, one at a time."""
+        copied = self._copied
+        if copied is None or copied[0] != index:
+            copied = self._copied = index, bytes_of(self._tensors[index])
+        return copied[1]
+
+
+def _require_unchanged(slot: Slot, tensor: Tensor) -> None:
+    if tensor.dtype != slot.dtype or tensor.shape != slot.shape:
+        raise ModelError(
+            f"`{slot.name}` was {dtype_name(slot.dtype)} {slot.shape} at `join`, and is now "
+            f"{dtype_name(tensor.dtype)} {tuple(tensor.shape)}"
+        )
+
+
+def _describe(entry: Entry) -> pb.TensorSpec:
+    name, tensor, dtype = entry.name, entry.tensor, dtype_name(entry.tensor.dtype)
+    if dtype not in DTYPES:
+        raise ModelError(f"`{name}` is {dtype}, which cannot travel; {KEEP_PRIVATE}")
+    if entry.key in ("min_val", "max_val") and tensor.isinf().all():
+        raise ModelError(f"`{name}` is an observer's, and has seen no data; run one batch first")
+    spec = pb.TensorSpec(name=name, ties=entry.names[1:], dtype=dtype, shape=tensor.shape)
+    if isinstance(tensor, nn.Parameter):
+        spec.kind = FROZEN if entry.frozen else PARAMETER
+    else:
+        spec.kind = FROZEN if _is_constant(tensor) else BUFFER
+    if spec.kind == FROZEN:
+        spec.digest = digest(tensor)
+    return spec
+
+
+def _is_constant(buffer: Tensor) -> bool:
+    """An expanded buffer cannot be written, and one that is nearly infinite is a mask."""
+    if any(n > 1 and stride == 0 for n, stride in zip(buffer.shape, buffer.stride(), strict=True)):
+        return True
+    return buffer.is_floating_point() and not (buffer.abs() < 1e15).all()

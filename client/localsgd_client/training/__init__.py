@@ -1,0 +1,1 @@
+"""A user's training loop as a site: hooks, schedule, ranks and saved state."""

@@ -1,0 +1,94 @@
+"""What localsgd needs to know of a user's optimizer, and which optimizers it refuses."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+from torch.optim import SGD, Optimizer
+
+from localsgd_client.model.weights import Weights
+from localsgd_common.errors import ModelError
+from localsgd_common.model.layout import mismatch
+
+Rate = float | Tensor
+
+
+def innermost(optimizer: Optimizer) -> Optimizer:
+    """Return the optimizer that takes the steps. Accelerate and Lightning wrap it in theirs."""
+    attributes = getattr(optimizer, "__dict__", {})
+    if "_optimizer_step_pre_hooks" in attributes and hasattr(type(optimizer).step, "hooked"):
+        return optimizer
+    inner = {id(value): value for value in attributes.values() if isinstance(value, Optimizer)}
+    if len(inner) != 1:
+        raise ModelError(
+            f"the steps of a {type(optimizer).__name__} cannot be followed; give a "
+            "torch.optim.Optimizer whose `__init__` has run, a wrapper of one, or a list of them"
+        )
+    return innermost(*inner.values())
+
+
+def held_parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def check_optimizers(optimizers: Sequence[Optimizer], weights: Weights, corrected: bool) -> None:
+    """Raise unless these optimizers train this model, with `corrected` gradients if need be."""
+    for optimizer in optimizers:
+        # The first is the mark of the schedule-free optimizers, and the second of Apex's.
+        if "train_mode" in optimizer.param_groups[0] or getattr(optimizer, "master_weights", False):
+            raise ModelError(
+                f"{type(optimizer).__name__} keeps its own copy of the weights, which would undo "
+                "each average"
+            )
+    listed = [parameter for optimizer in optimizers for parameter in held_parameters(optimizer)]
+    held, shared = {id(parameter) for parameter in listed}, weights.parameters()
+    if held.isdisjoint(map(id, shared)):
+        raise ModelError(
+            "the optimizer holds none of the parameters that this model shares; build it from "
+            "`model.parameters()` after any copying or wrapping of the model"
+        )
+    known = {id(t) for t in (*shared, *weights.frozen(), *(e.tensor for e in weights.private))}
+    if strangers := [tuple(p.shape) for p in listed if id(p) not in known and p.requires_grad]:
+        raise ModelError(
+            f"the optimizer trains tensors that are not the model's parameters (shapes "
+            f"{strangers[:3]}), which would never be averaged; join with a module that holds "
+            "them all, such as an nn.ModuleDict, and name in `private` any that should stay here"
+        )
+    if not corrected:
+        return
+    if len(held) < len(listed):
+        raise ModelError(
+            "a parameter is given to an optimizer twice, so it would be corrected twice"
+        )
+    slots = weights.layout.parameters
+    if left_out := [f"`{s.name}`" for s, p in zip(slots, shared, strict=True) if id(p) not in held]:
+        raise mismatch(
+            "this run corrects gradients, so give `join` a list of all the optimizers, or freeze "
+            "the parameters that none of them holds",
+            left_out,
+        )
+
+
+def rates(optimizer: Optimizer) -> list[Rate]:
+    """Return SGD's learning rates as they are now, without reading any from a device."""
+    if type(optimizer) is not SGD:
+        return []
+    found = [group["lr"] for group in optimizer.param_groups]
+    return [rate.clone() if isinstance(rate, Tensor) else rate for rate in found]
+
+
+def plain_rate(optimizer: Optimizer, at: Sequence[Rate] | None = None) -> float:
+    """Return the learning rate if a step is exactly x −= rate · gradient, and otherwise 0."""
+    found = set(map(float, rates(optimizer) if at is None else at))
+    if len(found) != 1 or any(g["momentum"] or g["maximize"] for g in optimizer.param_groups):
+        return 0.0
+    return found.pop()
+
+
+def step_reach(optimizer: Optimizer, at: Sequence[Rate] | None = None) -> float:
+    """Return how far a step takes a steady unit gradient in the end; 0 unless this is SGD."""
+    if not (at := rates(optimizer) if at is None else at):
+        return 0.0
+    group = optimizer.param_groups[0]
+    momentum = group["momentum"]
+    carried = (1 - group["dampening"]) / (1 - momentum) if 0 < momentum < 1 else 1.0
+    return float(at[0]) * float(carried)

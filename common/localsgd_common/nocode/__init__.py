@@ -1,0 +1,1 @@
+"""What both ends of a no-code run know about the data."""

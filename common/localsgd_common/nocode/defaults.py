@@ -1,0 +1,62 @@
+"""The settings with which the built-in models need no tuning."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from localsgd_common.nocode.schema import ModelCard, Recipe
+from localsgd_common.settings import Settings
+from localsgd_common.settings.algorithms import choose_algorithm
+
+# The L2 penalty times the number of rows. Logistic regression's is scikit-learn's C = 1.
+_PENALTY = {"logistic": 1.0, "linear": 0.01, "mlp": 5.0, "cnn": 5.0}
+_NETWORK_RATE = 0.05
+
+
+def nocode_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the defaults of a no-code run, which go beneath what the user has `given`."""
+    if not (given.get("target") or given.get("model")):
+        return {}
+    # Plain averaging settles short of the pooled optimum when sites differ, and control variates
+    # close that gap. In a network they can overshoot, which `auto` notices and damps.
+    if given.get("model") in ("mlp", "cnn"):
+        own_outer = given.get("outer") or given.get("outer_momentum") is not None
+        return {"algorithm": "local-sgd" if own_outer else "auto"}
+    robust = given.get("aggregate", "mean") != "mean"  # That rules control variates out.
+    return {"algorithm": "local-sgd" if robust else "scaffold", "local_steps": 40}
+
+
+def is_linear(card: ModelCard) -> bool:
+    return card.model in ("linear", "logistic")
+
+
+def choose_recipe(card: ModelCard, settings: Settings) -> Recipe:
+    l2 = _PENALTY[card.model] / card.rows if settings.l2 is None else settings.l2
+    rate, momentum = _NETWORK_RATE, 0.0
+    if is_linear(card):
+        # 1/L, from the loss's largest second derivative in the outputs.
+        curvature = 1 if card.task == "regression" else 1 / 4 if card.outputs == 1 else 1 / 2
+        rate = 1 / (curvature * card.row_norm + l2)
+        # A rate set by hand means plain SGD, and momentum at both ends would overshoot.
+        if not settings.learning_rate and choose_algorithm(settings).outer == "none":
+            momentum = 0.9
+    return Recipe(
+        learning_rate=settings.learning_rate or rate,
+        momentum=momentum,
+        l2=l2,
+        batch_size=settings.batch_size or (512 if is_linear(card) else 64),
+        seed=settings.seed,
+        fixed_rate=settings.learning_rate is not None,
+        fixed_l2=settings.l2 is not None,
+    )
+
+
+def learning_rate(card: ModelCard, recipe: Recipe, progress: float) -> float:
+    """Return the step size once the share `progress` of the rounds is done."""
+    if recipe.fixed_rate:
+        return recipe.learning_rate
+    if is_linear(card):
+        # Control variates settle fastest along curvatures near 1/(γH). A geometric fall over the
+        # last two thirds gives every order of magnitude its turn, and ends the batches' noise.
+        return recipe.learning_rate * math.pow(300, min(0, (1 - 3 * progress) / 2))
+    return recipe.learning_rate * min(1, 2 * (1 - progress))

@@ -1,0 +1,87 @@
+"""The one place that refuses settings which cannot go together.
+
+A run is made of parts, such as an algorithm, an aggregate and a codec. Each declares what it needs
+of the run and what it takes away, and no part may take away what another needs.
+"""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from itertools import permutations
+
+from localsgd_common.errors import SettingsError
+from localsgd_common.settings.algorithms import ALGORITHMS
+from localsgd_common.settings.fields import Settings
+
+
+class Need(Enum):
+    """Each value is the refusal, in which `needer` lacks what `taker` has taken away."""
+
+    PLAIN_MEAN = (
+        "{taker} cannot protect {needer}: its control variates must be a plain mean, which one "
+        "wild client would spoil"
+    )
+    EVERY_VALUE = (
+        "{needer} would discard most of what {taker} sends, since clients send different values; "
+        "use `int4` or `clipped-mean`"
+    )
+    OUTER_OPTIMIZER = "{needer} chooses `outer` and `outer_momentum` itself"
+    ROUND_LENGTH = "{needer} and {taker} both set H; choose one"
+
+
+@dataclass(frozen=True)
+class Part:
+    name: str
+    """As the user would know it."""
+    needs: Collection[Need] = ()
+    takes: Collection[Need] = ()
+
+
+def check_compatible(settings: Settings, custom: Collection[str] = ()) -> None:
+    """Raise unless the run can work. `custom` names the settings that are a user's functions."""
+    _check_counts(settings)
+    for needer, taker in permutations(_parts(settings, custom), 2):
+        for need in needer.needs:
+            if need in taker.takes:
+                raise SettingsError(need.value.format(needer=needer.name, taker=taker.name))
+    outer = settings.outer or ALGORITHMS[settings.algorithm].outer
+    if settings.outer_momentum and outer == "none":
+        raise SettingsError(f"`outer_momentum` needs an `outer`; {settings.algorithm} has none")
+
+
+def _parts(settings: Settings, custom: Collection[str]) -> Iterator[Part]:
+    algorithm = ALGORITHMS[settings.algorithm]
+    if algorithm.tuned:  # Without a plain mean it runs uncorrected.
+        yield Part('`algorithm = "auto"`', needs=[Need.OUTER_OPTIMIZER])
+    elif algorithm.correction == "control":
+        yield Part(settings.algorithm, needs=[Need.PLAIN_MEAN])
+
+    if "aggregate" in custom:
+        yield Part("your own `aggregate`", takes=[Need.PLAIN_MEAN])
+    elif settings.aggregate != "mean":
+        by_value = [Need.EVERY_VALUE] if settings.aggregate != "clipped-mean" else []
+        yield Part(f"`aggregate = {settings.aggregate!r}`", by_value, takes=[Need.PLAIN_MEAN])
+
+    if settings.outer or settings.outer_momentum is not None or "outer" in custom:
+        yield Part("`outer`", takes=[Need.OUTER_OPTIMIZER])
+    if settings.compression == "top-k":
+        yield Part("`top-k`", takes=[Need.EVERY_VALUE])
+
+    for name, given in (
+        ("`round_seconds`", settings.round_seconds),
+        ("`local_epochs`", settings.local_epochs),
+        ('`local_steps = "auto"`', settings.local_steps == "auto"),
+    ):
+        if given:
+            yield Part(name, needs=[Need.ROUND_LENGTH], takes=[Need.ROUND_LENGTH])
+
+
+def _check_counts(settings: Settings) -> None:
+    sample = settings.clients_per_round
+    if sample and sample > settings.clients:
+        raise SettingsError(f"`clients_per_round` ({sample}) is more than `clients`")
+    most, limit = (sample, "clients_per_round") if sample else (settings.clients, "clients")
+    if settings.quorum > most:
+        raise SettingsError(f"`min_clients` ({settings.quorum}) is more than `{limit}`")
+    if (count := len(set(settings.required))) > most:
+        raise SettingsError(f"`required` names {count} sites, which is more than `{limit}`")

@@ -1,0 +1,1 @@
+"""What outlives a run: the ports, the invites and the certificate authority."""

@@ -1,0 +1,133 @@
+"""RUN/access: the run's identity, its HTTP token and the list of who is invited.
+
+The coordinator and the `invite` and `revoke` commands share it, and any of them may be first.
+"""
+
+import hashlib
+import secrets
+import socket
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from localsgd_common.address import is_wildcard, join_address, split_address
+from localsgd_common.errors import StorageError
+from localsgd_common.files import write_private
+from localsgd_server.federation.authority import as_pem, new_identity, read_certificates
+
+FORMAT_VERSION = 1
+FOLDER_NAME = "access"
+DEFAULT_PORT = 50051
+
+_SCHEMA = f"""
+PRAGMA journal_mode = WAL;
+BEGIN;
+CREATE TABLE invites (digest BLOB PRIMARY KEY, name TEXT NOT NULL, made REAL, revoked REAL);
+CREATE UNIQUE INDEX valid_invites ON invites (name) WHERE revoked IS NULL;
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class Holder(NamedTuple):
+    """Whom a secret was given to."""
+
+    name: str
+    revoked: bool
+
+
+class AccessFolder:
+    """Opens the folder, and makes whatever it lacks."""
+
+    def __init__(self, directory: Path) -> None:
+        self.path = directory / FOLDER_NAME
+        self.identity_file = self.path / "coordinator.pem"
+        self.token_file = self.path / "token"
+        self._address_file = self.path / "address"
+        with self._storage():
+            # A parent would not get the mode, and this one will hold the weights.
+            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.path.mkdir(mode=0o700, exist_ok=True)
+            with FileLock(self.path / "lock"):
+                self._database = self._open_database()
+                if not self.identity_file.exists():
+                    write_private(self.identity_file, new_identity())
+                    # A copy without the key, for proxies and health checkers.
+                    write_private(self.path / "authority.pem", self.authority().encode())
+                if not self.token_file.exists():
+                    write_private(self.token_file, secrets.token_hex(32).encode() + b"\n")
+
+    def close(self) -> None:
+        self._database.close()
+
+    def authority(self) -> str:
+        return as_pem(read_certificates(self.identity_file)[-1:]).decode()
+
+    def token(self) -> str:
+        with self._storage():
+            token = self.token_file.read_text().strip()
+        if len(token) < 16:
+            raise StorageError(f"{self.token_file} is too short; delete it to get a new token")
+        return token
+
+    def remember_address(self, address: str) -> None:
+        with self._storage():
+            write_private(self._address_file, address.encode())
+
+    def likely_address(self) -> str:
+        """Where clients reach the coordinator, going by where it last listened."""
+        host, port = "0.0.0.0", DEFAULT_PORT
+        with self._storage():
+            if self._address_file.exists():
+                host, port = split_address(self._address_file.read_text())
+        return join_address(socket.gethostname() if is_wildcard(host) else host, port)
+
+    def holder(self, secret: str) -> Holder | None:
+        query = "SELECT name, revoked IS NOT NULL FROM invites WHERE digest = ?"
+        row = self._database.execute(query, [_digest(secret)]).fetchone()
+        return Holder(*row) if row else None
+
+    def invited(self) -> list[str]:
+        query = "SELECT name FROM invites WHERE revoked IS NULL"
+        return [name for (name,) in self._database.execute(query)]
+
+    @contextmanager
+    def change(self) -> Iterator[None]:
+        """Make the calls to `add` and `revoke` inside count together or not at all."""
+        with self._storage(), self._database:
+            yield
+
+    def add(self, name: str, secret: str) -> None:
+        row = [_digest(secret), name, time.time()]
+        self._database.execute("INSERT INTO invites VALUES (?, ?, ?, NULL)", row)
+
+    def revoke(self, name: str) -> bool:
+        """Return whether `name` had a valid invite."""
+        query = "UPDATE invites SET revoked = ? WHERE name = ? AND revoked IS NULL"
+        return self._database.execute(query, [time.time(), name]).rowcount > 0
+
+    def _open_database(self) -> sqlite3.Connection:
+        database = sqlite3.connect(self.path / "invites.db", timeout=30, check_same_thread=False)
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version > FORMAT_VERSION:
+            raise StorageError(f"{self.path} was written by a newer localsgd; upgrade it")
+        if version == 0:
+            database.executescript(_SCHEMA)
+        return database
+
+    @contextmanager
+    def _storage(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, UnicodeError, sqlite3.Error) as error:
+            raise StorageError(f"cannot use {self.path}: {error}") from None
+
+
+def _digest(secret: str) -> bytes:
+    """A secret is 256 random bits, so its hash needs neither salt nor stretching."""
+    return hashlib.sha256(secret.encode()).digest()

@@ -1,0 +1,1 @@
+"""The coordinator's half of each algorithm. Nothing here does I/O."""

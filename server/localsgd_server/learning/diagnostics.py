@@ -1,0 +1,130 @@
+"""What a round says about the clients: drift, heterogeneity, alignment and where the time went."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from localsgd_common.limits import MAX_LOCAL_STEPS
+from localsgd_common.status import ClientRound, Metrics, RoundRecord
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.learning.global_model import Geometry, Payload
+from localsgd_server.run.round import Close
+
+
+@dataclass(frozen=True)
+class Update:
+    """One client's whole, checked answer to a round."""
+
+    name: str
+    examples: int
+    report: pb.Report
+    payload: Payload
+    upload_seconds: float = 0.0
+    bytes_down: int = 0
+
+
+def as_metrics(metrics: Iterable[pb.Metric]) -> Metrics:
+    return {each.name: each.value if math.isfinite(each.value) else None for each in metrics}
+
+
+def weighted_means(by_client: Sequence[Metrics], weights: Sequence[float]) -> Metrics:
+    """Average each metric over the clients that have a finite value for it."""
+    sums: dict[str, list[float]] = {}
+    for metrics, weight in zip(by_client, weights, strict=True):
+        for name, value in metrics.items():
+            total = sums.setdefault(name, [0.0, 0.0])
+            if value is not None:
+                total[0] += weight * value
+                total[1] += weight
+    return {
+        name: total / weight if weight and math.isfinite(total) else None
+        for name, (total, weight) in sums.items()
+    }
+
+
+def cosine(first: Tensor, second: Tensor) -> float | None:
+    first, second = first.double(), second.double()
+    lengths = float(first.norm() * second.norm())
+    return float(first.dot(second)) / lengths if 0 < lengths < math.inf else None
+
+
+def cancellation(record: RoundRecord) -> float:
+    """Return the drift over what M unrelated updates would have, which is (M − 1)‖Δ‖²."""
+    clients = 1 / sum(client.weight**2 for client in record.clients)
+    by_chance = max(1.0, clients - 1) * record.update_norm**2
+    return record.drift / by_chance if by_chance else 0.0
+
+
+def round_cost(record: RoundRecord) -> float | None:
+    """Return the time that the round took beyond its slowest client's steps, in such steps."""
+    computing = max(client.compute_seconds for client in record.clients)
+    if not computing > 0:
+        return None
+    return min(max(0.0, record.seconds / computing - 1) * record.local_steps, MAX_LOCAL_STEPS)
+
+
+def describe_round(
+    plan: pb.Plan,
+    updates: Sequence[Update],
+    shares: Sequence[float],
+    paces: Sequence[float],
+    geometry: Geometry,
+    close: Close,
+    seconds: float,
+) -> RoundRecord:
+    """`paces` bring the clients' changes to the same amount of work, as the fold did."""
+    clients = []
+    drift = step_sum = corrections = 0.0
+    combined = geometry.combined_norm_squared
+    for update, share, pace, norm_squared, dot in zip(
+        updates, shares, paces, geometry.norms_squared, geometry.dots, strict=True
+    ):
+        report = update.report
+        drift += share * max(0.0, pace * pace * norm_squared - 2 * pace * dot + combined)
+        step_sum += share * report.step_sum
+        corrections += share * report.correction_norm_squared
+        transfer = report.download_seconds + update.upload_seconds
+        lengths = math.sqrt(norm_squared) * math.sqrt(combined)
+        clients.append(
+            ClientRound(
+                name=update.name,
+                weight=share,
+                steps=report.steps,
+                compute_seconds=report.compute_seconds,
+                transfer_seconds=transfer,
+                wait_seconds=max(0.0, seconds - report.compute_seconds - transfer),
+                bytes_up=report.total_bytes,
+                bytes_down=update.bytes_down,
+                update_norm=math.sqrt(norm_squared),
+                alignment=max(-1.0, min(1.0, dot / lengths)) if lengths else None,
+                metrics=as_metrics(report.metrics),
+            )
+        )
+    # c_m − c tends to ∇f_m(x*). Without it, drift per unit step shows the same spread of
+    # gradients, but understates it, since each client's gradient shrinks as it drifts.
+    strength = plan.control_strength
+    heterogeneity = corrections / strength**2 if corrections and strength else None
+    biased = heterogeneity is None
+    if heterogeneity is None and step_sum and all(update.report.step_sum for update in updates):
+        heterogeneity = drift / step_sum / step_sum
+    timed_steps = round(sum(client.weight * client.steps for client in clients))
+    return RoundRecord(
+        round=plan.round,
+        finished_at=time.time(),
+        seconds=seconds,
+        local_steps=timed_steps if plan.seconds else plan.local_steps,
+        correction=plan.correction,
+        correction_strength=strength,
+        outer_momentum=0.0,
+        clients=clients,
+        missing=close.missing,
+        rejected=close.rejected,
+        metrics=weighted_means([client.metrics for client in clients], shares),
+        update_norm=math.sqrt(combined),
+        drift=drift,
+        heterogeneity=heterogeneity,
+        heterogeneity_biased=biased,
+    )

@@ -1,0 +1,1 @@
+"""How the sites of a no-code run agree on their columns."""

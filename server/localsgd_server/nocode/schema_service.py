@@ -1,0 +1,211 @@
+"""The gRPC service at which the sites of a no-code run agree on one schema."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+from pydantic import ValidationError
+
+from localsgd_common.errors import DataError, SettingsError, StorageError
+from localsgd_common.nocode.defaults import choose_recipe
+from localsgd_common.nocode.schema import CARD_DOCUMENT, SERVICE, ModelCard, Summary, column_key
+from localsgd_common.settings import Settings
+from localsgd_common.status import EventKind
+from localsgd_protos.schema_pb2 import Agreement, Offer, Plan, PlanRequest, Verdict
+from localsgd_server.nocode import schema_merge
+from localsgd_server.storage.history import History
+
+Context = grpc.aio.ServicerContext[Any, Any]
+Identify = Callable[[Context], Awaitable[str]]
+Note = Callable[[EventKind, str | None, str], None]
+Excuse = Callable[[int], None]
+"""Says how many of `clients` round 1 need not wait for."""
+
+MENDING_SECONDS = 20.0
+"""How long the others wait for a refused site to come back."""
+TIE_SECONDS = 10.0
+"""How long an even split over a column waits for another site to settle it."""
+_REPORT_SECONDS = 1.0
+_EXCUSED_DOCUMENT = "excused_sites"
+
+
+@dataclass
+class _WaitingSite:
+    summary: Summary
+    verdict: asyncio.Future[Verdict] = field(default_factory=asyncio.Future)
+
+
+class SchemaService:
+    """Collects summaries from `clients` sites, then serves the card of those that fit."""
+
+    def __init__(
+        self, settings: Settings, history: History, identify: Identify, note: Note, excuse: Excuse
+    ) -> None:
+        task = schema_merge.fixed_task(settings)
+        if schema_merge.IMPLIED_TASK.get(settings.model, task) != task:
+            raise SettingsError("`logistic` is for classification, and `linear` for regression")
+        self._excuse = excuse
+        excuse(int(history.document(_EXCUSED_DOCUMENT) or 0))
+        self._settings = settings
+        self._history = history
+        self._identify = identify
+        self._note = note
+        self._card = _stored_card(history, settings)
+        self._waiting: dict[str, _WaitingSite] = {}
+        self._refusals: dict[str, str] = {}
+        self._timer: asyncio.TimerHandle | None = None
+
+    @property
+    def waiting_reason(self) -> str | None:
+        """Why there is no schema yet, or None once there is."""
+        if self._card:
+            return None
+        count, wanted = len(self._waiting), self._settings.clients
+        reason = f"waiting for sites to describe their data ({count} of {wanted} have)"
+        return "; ".join([reason, *list(self._refusals.values())[-3:]])
+
+    async def get_plan(self, _: PlanRequest, context: Context) -> Plan:
+        await self._identify(context)
+        return Plan(target=self._settings.target or "")
+
+    async def agree(self, offer: Offer, context: Context) -> AsyncIterator[Verdict]:
+        name = await self._identify(context)
+        try:
+            site = _WaitingSite(Summary.model_validate_json(offer.summary_json))
+        except ValidationError:
+            yield self._refusal(name, f"{name} sent a summary that this version cannot read")
+            return
+        if problem := schema_merge.check_alone(name, site.summary, self._settings):
+            refusal = self._refusal(name, problem)
+            self._decide()  # It may have been the last one that the others were waiting for.
+            yield refusal
+            return
+        if name in self._waiting:
+            self._refuse(name, f"another process has offered data as {name}")
+        self._refusals.pop(name, None)
+        self._waiting[name] = site
+        try:
+            self._decide()
+            told = None
+            while not site.verdict.done():
+                if told != self.waiting_reason:
+                    told = self.waiting_reason
+                    yield Verdict(waiting_reason=told)
+                await asyncio.wait([site.verdict], timeout=_REPORT_SECONDS)
+                await self._identify(context)  # Its invite may have been revoked meanwhile.
+            yield site.verdict.result()
+        finally:
+            if self._waiting.get(name) is site:
+                del self._waiting[name]
+
+    def _decide(self, *, break_ties: bool = False, go_on: bool = False) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self._card is None:
+            self._try_to_agree(break_ties, go_on)
+        if self._card:
+            for name, site in list(self._waiting.items()):
+                del self._waiting[name]
+                site.verdict.set_result(self._verdict(name, site.summary, self._card))
+
+    def _decide_later(self, seconds: float, **flags: bool) -> None:
+        self._timer = asyncio.get_running_loop().call_later(seconds, lambda: self._decide(**flags))
+
+    def _try_to_agree(self, break_ties: bool, go_on: bool) -> None:
+        if len(self._waiting.keys() | self._refusals.keys()) < self._settings.clients:
+            return
+        conflicts = schema_merge.find_conflicts(self._summaries())
+        for name, conflict in conflicts.items():
+            if conflict.outvoted or break_ties:
+                self._refuse(name, conflict.message)
+        if conflicts.keys() & self._waiting.keys():
+            self._decide_later(TIE_SECONDS, break_ties=True)
+            return
+        if len(self._waiting) < self._settings.quorum:
+            return
+        excused = max(0, self._settings.clients - len(self._waiting))
+        if excused and not go_on:
+            self._decide_later(MENDING_SECONDS, go_on=True)
+            return
+        try:
+            card = schema_merge.merge(self._summaries(), self._settings)
+        except DataError as error:
+            for name in list(self._waiting):
+                self._refuse(name, str(error))
+            return
+        # A site that does not fit must not shape the card, nor count towards `clients`.
+        for name, summary in self._summaries().items():
+            if problem := schema_merge.check_against(name, summary, card):
+                self._refuse(name, problem)
+                self._decide()
+                return
+        self._history.put_document(_EXCUSED_DOCUMENT, str(excused))
+        self._history.put_document(CARD_DOCUMENT, card.model_dump_json(exclude_none=True))
+        self._history.flush()
+        self._card = card
+        self._excuse(excused)
+        outcome = f"{len(card.classes)} classes" if card.classes else "a number"
+        agreed = f"{card.model} model from {card.inputs} inputs to `{card.target}` ({outcome})"
+        self._note("decision", None, f"{len(self._waiting)} sites agreed on a {agreed}")
+
+    def _verdict(self, name: str, summary: Summary, card: ModelCard) -> Verdict:
+        if problem := schema_merge.check_against(name, summary, card):
+            return self._refusal(name, problem)
+        warnings = schema_merge.differences(name, summary, card)
+        for warning in warnings:
+            self._note("decision", name, warning)
+        agreement = Agreement(
+            card_json=card.model_dump_json(exclude_none=True),
+            recipe_json=choose_recipe(card, self._settings).model_dump_json(),
+            warnings=warnings,
+        )
+        return Verdict(agreement=agreement)
+
+    def _summaries(self) -> dict[str, Summary]:
+        return {name: site.summary for name, site in self._waiting.items()}
+
+    def _refuse(self, name: str, problem: str) -> None:
+        self._waiting.pop(name).verdict.set_result(self._refusal(name, problem))
+
+    def _refusal(self, name: str, problem: str) -> Verdict:
+        self._refusals[name] = problem
+        self._note("refused", name, problem)
+        return Verdict(refusal=problem)
+
+
+def _stored_card(history: History, settings: Settings) -> ModelCard | None:
+    stored = history.document(CARD_DOCUMENT)
+    if stored is None:
+        return None
+    try:
+        card = ModelCard.model_validate_json(stored)
+    except ValidationError:
+        raise StorageError("this run's schema is damaged, or from a newer localsgd") from None
+    for setting in ("target", "model", "task"):
+        now, agreed = getattr(settings, setting), getattr(card, setting)
+        if now and column_key(now) != column_key(agreed):
+            raise SettingsError(f"`{setting}` is `{agreed}` in this run and cannot become `{now}`")
+    return card
+
+
+def add_schema_service(
+    server: grpc.aio.Server,
+    settings: Settings,
+    history: History,
+    identify: Identify,
+    note: Note,
+    excuse: Excuse = lambda count: None,
+) -> SchemaService:
+    service = SchemaService(settings, history, identify, note, excuse)
+    handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
+        "GetPlan": grpc.unary_unary_rpc_method_handler(
+            service.get_plan, PlanRequest.FromString, Plan.SerializeToString
+        ),
+        "Agree": grpc.unary_stream_rpc_method_handler(
+            service.agree, Offer.FromString, Verdict.SerializeToString
+        ),
+    }
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    return service

@@ -1,0 +1,1 @@
+"""One run: its sites, its rounds, and the loop that carries them out."""

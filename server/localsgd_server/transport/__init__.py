@@ -1,0 +1,1 @@
+"""Bytes to and from the sites. Nothing here knows what a round is."""

@@ -1,0 +1,97 @@
+"""One rank of the site `bob`. It plays each scenario in turn, and saves how each one ended."""
+
+import json
+import sys
+import time
+
+import torch
+from torch import distributed, nn
+
+import localsgd
+from support.federation import SIZES, Learner
+
+
+class Rank(Learner):
+    """It takes its half of each batch."""
+
+    def __init__(self):
+        super().__init__("bob")
+        self.rank = distributed.get_rank()
+        self.model = nn.parallel.DistributedDataParallel(self.model)
+
+    def make_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.5)
+
+    def batch(self):
+        return [part[self.rank :: 2] for part in super().batch()]
+
+    def join(self, address, examples=SIZES["bob"], **options):
+        return localsgd.join(
+            address,
+            self.model,
+            self.optimizer,
+            examples=examples,
+            name="bob",
+            insecure=True,
+            **options,
+        )
+
+    def train(self, address, pause=0.0, **options):
+        with self.join(address, evaluate=lambda model: {"rank": self.rank}, **options) as run:
+            while not run.finished:
+                run.log(rank=self.rank)
+                self.step()
+                self.calls += 1
+                time.sleep(pause * self.rank)
+        return {"weights": self.model.module.state_dict(), "calls": self.calls}
+
+
+def restarted(site, address):
+    first = site.train(address, state_dir=f"{sys.argv[1]}/state")
+    momentum = [state["momentum_buffer"] for state in site.optimizer.state.values()]
+    again = Rank()
+    with again.join(address, state_dir=f"{sys.argv[1]}/state"):
+        restored = [state["momentum_buffer"] for state in again.optimizer.state.values()]
+    return first | {"momentum": momentum, "restored": restored}
+
+
+def deserted(site, address):
+    with site.join(address) as run:
+        while site.rank == 0 and not run.finished:
+            site.optimizer.step()
+
+
+def under(trainer):
+    def play(site, address):
+        from models import test_trainers
+
+        learner = Learner("bob")
+        getattr(test_trainers, trainer)(address, learner, sys.argv[1], ranks=2)
+        return {"weights": learner.model.state_dict()}
+
+    return play
+
+
+SCENARIOS = {
+    "fedprox": Rank.train,
+    "scaffold": Rank.train,
+    "timed": lambda site, address: site.train(address, pause=0.01),
+    "stopped": Rank.train,
+    "restarted": restarted,
+    "examples": lambda site, address: site.join(address, examples=1 + site.rank),
+    "typo": lambda site, address: site.join(address, private=["x"] * site.rank),
+    "refused": Rank.train,
+    "deserted": deserted,
+    "with_trainer": under("with_trainer"),
+    "with_lightning": under("with_lightning"),
+}
+
+if __name__ == "__main__":
+    distributed.init_process_group("gloo")
+    rank, outcomes = distributed.get_rank(), {}
+    for name, address in json.loads(sys.argv[2]).items():
+        try:
+            outcomes[name] = SCENARIOS[name](Rank(), address)
+        except localsgd.Error as error:
+            outcomes[name] = f"{type(error).__name__}: {error}"
+    torch.save(outcomes, f"{sys.argv[1]}/{rank}.pt")

@@ -1,0 +1,119 @@
+"""What `auto` decides, and the advice that a fixed algorithm gets."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from localsgd.simulation import Simulation, simulate
+from localsgd_common.errors import RunFailedError
+from localsgd_common.status import RoundRecord
+from localsgd_server.learning.auto import Correction
+from localsgd_server.learning.whitening import whiten_
+from support import reference
+from support.problems import SITES, digits_problem, softmax_problem, weights
+
+
+def records(result):
+    return [point.record for point in result.points]
+
+
+@pytest.mark.parametrize("shape", [(5, 40), (40, 5), (128, 128)])
+@pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
+def test_whitening_matches_the_singular_value_decomposition(shape, scale):
+    random = np.random.default_rng(0)
+    matrix = random.normal(size=shape) * np.geomspace(1, 1e-3, shape[1])
+    found = torch.tensor(matrix * scale).float()
+    whiten_(found)
+    np.testing.assert_allclose(found.double() / scale, reference.whiten(matrix), atol=1e-3)
+
+
+def test_whitening_keeps_zeros_and_the_length_of_a_large_matrix():
+    matrix = torch.randn(300, 400)
+    matrix[:100] = 0
+    length = matrix.norm().item()
+    whiten_(matrix)
+    assert not matrix[:100].any()
+    assert matrix.norm().item() == pytest.approx(length, rel=1e-4)
+
+
+def test_auto_needs_far_fewer_rounds_on_digits_split_by_label():
+    plain, auto = (
+        len(simulate(digits_problem(), algorithm=name, stop_at=0.9, rounds=150).points)
+        for name in ("local-sgd", "auto")
+    )
+    assert auto <= plain / 3
+
+
+def test_every_change_has_a_recorded_reason():
+    settings = {"algorithm": "auto", "local_steps": "auto", "round_cost": 8, "rounds": 30}
+    found = records(simulate(digits_problem(), **settings))
+    for before, after in itertools.pairwise(found):
+        for name in ("local_steps", "correction_strength", "outer_momentum", "outer_lr"):
+            assert getattr(before, name) == getattr(after, name) or ": " in before.decision
+    assert (found[-1].outer_momentum, found[-1].decision) == (0, None)
+
+
+def test_the_correction_backs_off_and_tries_again_ever_later():
+    correction, strengths = Correction(), []
+    for drift in [10, 2, 9.5, 5, 40, *[10] * 5, 40, *[10] * 9]:
+        correction.observe(RoundRecord.model_construct(drift=drift, local_steps=1, rejected={}))
+        strengths.append(correction.strength)
+    assert strengths == [1, 1, 0.5, 0.7, *[0] * 5, 0.5, *[0] * 9, 0.5]
+
+
+def test_auto_survives_control_variates_that_make_every_client_diverge():
+    def poisoned(algorithm):
+        run = Simulation(softmax_problem(), algorithm=algorithm, local_steps=4, rounds=1000)
+        run.step()
+        run._learner.model.controls.fill_(1e155)
+        return run
+
+    with pytest.raises(RunFailedError):
+        poisoned("scaffold").step()
+    run = poisoned("auto")
+    assert "a client diverged" in run.step().record.decision
+    resting = [run.step().record for _ in range(4)]
+    assert {record.correction for record in resting} == {"none"}
+    assert resting[0].clients[0].bytes_up * 2 == records(run.result)[0].clients[0].bytes_up
+    for _ in range(30):
+        run.step()
+    plain = simulate(softmax_problem(), local_steps=4, rounds=36)
+    np.testing.assert_allclose(weights(run.result), weights(plain), atol=0.02)
+
+
+def test_auto_leaves_a_model_with_batch_norm_uncorrected():
+    def model():
+        return torch.nn.Sequential(torch.nn.BatchNorm1d(64), torch.nn.Linear(64, 10))
+
+    found = records(simulate(digits_problem(model), algorithm="auto", local_steps=2, rounds=8))
+    assert {record.correction for record in found} == {"none"}
+    assert "batch statistics" in found[0].decision
+
+
+def test_h_grows_with_the_cost_of_a_round():
+    def chosen(cost):
+        settings = {"algorithm": "scaffnew", "local_steps": "auto", "rounds": 2}
+        return records(simulate(softmax_problem(), round_cost=cost, **settings))[-1].local_steps
+
+    assert [chosen(cost) for cost in (0, 1, 30, 1000)] == [1, 4, 35, 200]
+
+
+def test_h_falls_when_drift_stalls_local_sgd():
+    result = simulate(softmax_problem(), local_steps="auto", round_cost=10, rounds=120)
+    assert any("drift has stalled" in (record.decision or "") for record in records(result))
+    np.testing.assert_allclose(weights(result), SITES.optimum(), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("split", "settings", "expected"),
+    [
+        ("shards", {"local_steps": 50}, "Drift dominates"),
+        ("iid", {"round_cost": 60}, "Communication dominates: it takes 75% of a round"),
+        ("iid", {"round_cost": 5}, None),
+    ],
+)
+def test_advice(split, settings, expected):
+    advice = records(simulate(digits_problem(split=split), rounds=20, **settings))[-1].advice
+    assert advice.startswith(expected) if expected else advice is None
