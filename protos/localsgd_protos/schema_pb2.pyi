@@ -5,17 +5,17 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class PlanRequest(_message.Message):
+class TargetRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
-class Plan(_message.Message):
+class TargetReply(_message.Message):
     __slots__ = ("target",)
     TARGET_FIELD_NUMBER: _ClassVar[int]
     target: str
     def __init__(self, target: _Optional[str] = ...) -> None: ...
 
-class Offer(_message.Message):
+class SummaryRequest(_message.Message):
     __slots__ = ("summary_json",)
     SUMMARY_JSON_FIELD_NUMBER: _ClassVar[int]
     summary_json: str

@@ -14,7 +14,7 @@ from localsgd_common.errors import DataError, NetworkError, ProtocolError, Setti
 from localsgd_common.limits import MAX_MESSAGE_BYTES
 from localsgd_common.nocode.schema import SERVICE, ModelCard, Recipe, Summary
 from localsgd_common.wire import CHANNEL_OPTIONS
-from localsgd_protos.schema_pb2 import Offer, Plan, PlanRequest, Verdict
+from localsgd_protos.schema_pb2 import SummaryRequest, TargetReply, TargetRequest, Verdict
 
 Result = TypeVar("Result")
 
@@ -38,17 +38,17 @@ class Negotiation:
     def target(self) -> str | None:
         """Ask which column the run predicts."""
 
-        def ask(channel: grpc.Channel) -> Plan:
-            call: grpc.UnaryUnaryMultiCallable[PlanRequest, Plan] = channel.unary_unary(
-                f"/{SERVICE}/GetPlan", PlanRequest.SerializeToString, Plan.FromString
+        def ask(channel: grpc.Channel) -> TargetReply:
+            call: grpc.UnaryUnaryMultiCallable[TargetRequest, TargetReply] = channel.unary_unary(
+                f"/{SERVICE}/GetPlan", TargetRequest.SerializeToString, TargetReply.FromString
             )
-            return call(PlanRequest(), _CALL_SECONDS, self.endpoint.metadata)
+            return call(TargetRequest(), _CALL_SECONDS, self.endpoint.metadata)
 
         return self._retrying(ask).target or None
 
     def agree(self, summary: Summary) -> tuple[ModelCard, Recipe]:
         """Send the summary and wait for the other sites."""
-        offer = Offer(summary_json=summary_text(summary))
+        offer = SummaryRequest(summary_json=summary_text(summary))
         if offer.ByteSize() > MAX_MESSAGE_BYTES // 2:
             raise DataError(
                 f"the summary of {len(summary.columns):,} columns passes the limit of "
@@ -56,8 +56,8 @@ class Negotiation:
             )
 
         def wait(channel: grpc.Channel) -> Verdict:
-            call: grpc.UnaryStreamMultiCallable[Offer, Verdict] = channel.unary_stream(
-                f"/{SERVICE}/Agree", Offer.SerializeToString, Verdict.FromString
+            call: grpc.UnaryStreamMultiCallable[SummaryRequest, Verdict] = channel.unary_stream(
+                f"/{SERVICE}/Agree", SummaryRequest.SerializeToString, Verdict.FromString
             )
             for verdict in call(offer, metadata=self.endpoint.metadata):
                 if not verdict.HasField("waiting_reason"):

@@ -11,7 +11,7 @@ import torch
 
 from localsgd_client.nocode.agreement import Negotiation
 from localsgd_client.nocode.predictor import Predictor
-from localsgd_client.nocode.site import Site
+from localsgd_client.nocode.site import SiteData
 from localsgd_client.nocode.training import Trainer, train_alone
 from localsgd_client.run import Run, join
 from localsgd_common.nocode.schema import MIN_ROWS
@@ -29,7 +29,7 @@ class Gain:
 
 
 def take_part(
-    site: Site,
+    site: SiteData,
     negotiation: Negotiation,
     coordinator: str,
     out: Path,

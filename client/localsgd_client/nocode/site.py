@@ -44,7 +44,7 @@ class Examples:
 
 
 @dataclass(frozen=True)
-class Site:
+class SiteData:
     training: Part
     held_out: Part
     summary: Summary
@@ -65,7 +65,7 @@ class Site:
 
 def prepare_site(
     data: Source, test: Source | None, target: str | None, holdout: float, choices: ColumnChoices
-) -> Site:
+) -> SiteData:
     """Split and summarise. The same files always give the same split."""
     training = _labelled(data, target)
     if test:
@@ -83,7 +83,7 @@ def prepare_site(
             f"{data.origin} has {len(training.rows)} rows to train on, and a site needs "
             f"{MIN_ROWS}: with fewer, its updates would give them away"
         )
-    return Site(training, held_out, summarise(data, training.target, training.rows, choices))
+    return SiteData(training, held_out, summarise(data, training.target, training.rows, choices))
 
 
 def _labelled(source: Source, name: str | None) -> Part:

@@ -13,7 +13,13 @@ from localsgd_common.nocode.defaults import choose_recipe
 from localsgd_common.nocode.schema import CARD_DOCUMENT, SERVICE, ModelCard, Summary, column_key
 from localsgd_common.settings import Settings
 from localsgd_common.status import EventKind
-from localsgd_protos.schema_pb2 import Agreement, Offer, Plan, PlanRequest, Verdict
+from localsgd_protos.schema_pb2 import (
+    Agreement,
+    SummaryRequest,
+    TargetReply,
+    TargetRequest,
+    Verdict,
+)
 from localsgd_server.nocode import schema_merge
 from localsgd_server.storage.history import History
 
@@ -66,11 +72,11 @@ class SchemaService:
         reason = f"waiting for sites to describe their data ({count} of {wanted} have)"
         return "; ".join([reason, *list(self._refusals.values())[-3:]])
 
-    async def get_plan(self, _: PlanRequest, context: Context) -> Plan:
+    async def get_target(self, _: TargetRequest, context: Context) -> TargetReply:
         await self._identify(context)
-        return Plan(target=self._settings.target or "")
+        return TargetReply(target=self._settings.target or "")
 
-    async def agree(self, offer: Offer, context: Context) -> AsyncIterator[Verdict]:
+    async def agree(self, offer: SummaryRequest, context: Context) -> AsyncIterator[Verdict]:
         name = await self._identify(context)
         try:
             site = _WaitingSite(Summary.model_validate_json(offer.summary_json))
@@ -201,10 +207,10 @@ def add_schema_service(
     service = SchemaService(settings, history, identify, note, excuse)
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "GetPlan": grpc.unary_unary_rpc_method_handler(
-            service.get_plan, PlanRequest.FromString, Plan.SerializeToString
+            service.get_target, TargetRequest.FromString, TargetReply.SerializeToString
         ),
         "Agree": grpc.unary_stream_rpc_method_handler(
-            service.agree, Offer.FromString, Verdict.SerializeToString
+            service.agree, SummaryRequest.FromString, Verdict.SerializeToString
         ),
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
