@@ -69,6 +69,9 @@ class Endpoint:
         return (name, (SECRET_KEY, SECRET_SCHEME + self.invite.secret))
 
     def open_channel(self, options: Sequence[tuple[str, int | str]]) -> grpc.Channel:
+        # A DataLoader's workers never use the connection. gRPC's handlers would print a line at
+        # each fork, and are known to crash or hang the child (grpc/grpc#32992, #22624).
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         options = list(options)
         if is_loopback(split_address(self.address)[0]):
             options.append(("grpc.enable_http_proxy", 0))  # A proxy's loopback is not ours.

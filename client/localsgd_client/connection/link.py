@@ -1,5 +1,6 @@
 """The client's connection: a thread that keeps one stream open, and mends it when it breaks."""
 
+import json
 import logging
 import queue
 import random
@@ -7,7 +8,9 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import grpc
 
@@ -53,6 +56,14 @@ class Patience:
 
     connect: float
     reconnect: float
+
+
+def read_config(endpoint: Endpoint, patience: Patience) -> dict[str, Any]:
+    """Return the run's `config` table without joining, so a live site of this name carries on."""
+    with closing(Link(endpoint, patience)) as link:
+        welcome = link.receive()
+    assert isinstance(welcome, pb.Welcome)
+    return dict(json.loads(welcome.config or "{}"))
 
 
 class Link:
