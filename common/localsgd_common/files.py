@@ -1,19 +1,68 @@
-"""Files that hold a secret."""
+"""Writing files so that they survive a crash or a power cut."""
 
+import glob
 import os
-import tempfile
+import secrets
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+ABANDONED_AFTER_SECONDS = 3600
+
+
+def flush_file(fileno: int) -> None:
+    """Return once the file's content is on the disk. Windows needs it open for writing."""
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There `fsync` stops at the drive's cache. Network file systems offer nothing more.
+        with suppress(OSError):
+            fcntl.fcntl(fileno, fcntl.F_FULLFSYNC)
+            return
+    getattr(os, "fdatasync", os.fsync)(fileno)
+
+
+def flush_folder(path: Path) -> None:
+    """Make the names of new or renamed files in a folder survive a power cut."""
+    # Windows cannot open a folder, and nor can anyone who may only write to it.
+    with suppress(PermissionError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a temporary path to write and close, which then replaces `path` in one step.
+
+    An error or a crash leaves the old file. Of two writers at once, one wins whole.
+    """
+    _remove_abandoned(path)
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        yield temporary
+        with temporary.open("rb+") as file:
+            flush_file(file.fileno())
+        temporary.replace(path)
+        flush_folder(path.parent)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def write_private(path: Path, content: bytes) -> None:
     """Replace `path` in one step, with a file that only its owner could ever read."""
-    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-    temporary = Path(name)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(descriptor)
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+    with replacing(path) as temporary:
+        temporary.touch(0o600, exist_ok=False)
+        temporary.write_bytes(content)
+
+
+def _remove_abandoned(path: Path) -> None:
+    """Delete the temporary files of writers that were killed."""
+    for temporary in path.parent.glob(f".{glob.escape(path.name)}.*partial"):
+        with suppress(OSError):
+            if temporary.stat().st_mtime < time.time() - ABANDONED_AFTER_SECONDS:
+                temporary.unlink()

@@ -23,6 +23,7 @@ from localsgd_client.nocode.models import build_model, outputs_of, probabilities
 from localsgd_client.nocode.readers import from_array, from_arrow, read
 from localsgd_client.nocode.source import ReadOptions, Source
 from localsgd_common.errors import DataError, StorageError
+from localsgd_common.files import replacing
 from localsgd_common.nocode.schema import CARD_METADATA_KEY, ModelCard, number_text
 
 _MISSING_KEY = "localsgd.missing"
@@ -97,10 +98,9 @@ class Predictor:
         tensors = {name: value.cpu() for name, value in self.module.state_dict().items()}
         metadata = {CARD_METADATA_KEY: self.card.model_dump_json(exclude_none=True)}
         metadata[_MISSING_KEY] = json.dumps(self.missing)
-        partial = path.with_name(f".{path.name}.partial")
         try:
-            partial.write_bytes(safetensors.torch.save(tensors, metadata))
-            partial.replace(path)
+            with replacing(path) as temporary:
+                temporary.write_bytes(safetensors.torch.save(tensors, metadata))
         except OSError as error:
             raise StorageError(f"cannot write {path}: {error.strerror}") from None
 

@@ -1,10 +1,10 @@
 """The run's SQLite file: rounds, evaluations, events and a few named JSON documents."""
 
-import os
 import sqlite3
 from pathlib import Path
 
 from localsgd_common.errors import StorageError
+from localsgd_common.files import flush_file
 from localsgd_common.status import Evaluation, Event, RoundRecord
 
 FORMAT_VERSION = 1
@@ -52,7 +52,7 @@ class History:
         """Make everything written so far survive a power cut. Any thread may call this."""
         # SQLite's own checkpoint would do too, but it makes the next write flush as well.
         with self._log.open("rb+") as log:
-            os.fsync(log.fileno())
+            flush_file(log.fileno())
 
     def document(self, name: str) -> str | None:
         row = self.database.execute("SELECT json FROM documents WHERE name = ?", [name]).fetchone()
