@@ -51,9 +51,16 @@ class GroupRanks(Ranks):
         self.size, self.leads = len(members), dist.get_rank() == min(members)
         self._leader = min(members)
         only_members = self.size < dist.get_world_size()
-        self._group = dist.new_group(
-            members, _PATIENCE, "gloo", use_local_synchronization=only_members
-        )
+        try:
+            self._group = dist.new_group(
+                members, _PATIENCE, "gloo", use_local_synchronization=only_members
+            )
+        except RuntimeError as error:
+            # gloo listens where the host's name resolves to, which is often the loopback.
+            raise RunFailedError(
+                "the ranks of this site cannot reach each other over gloo; on each node, set "
+                f"GLOO_SOCKET_IFNAME to the interface that leads to the others ({error})"
+            ) from error
 
     def each(self, work: Callable[[], Result]) -> list[Result]:
         outcome: Result | Error
