@@ -32,9 +32,14 @@ class Weights:
     """
 
     def __init__(self, model: nn.Module, private: Sequence[str], frozen_stay: bool = False) -> None:
-        shared, self.private = find_tensors(model, private)
+        shared, self.private = find_tensors(model, private, frozen_stay)
         self.layout = Layout(pb.Layout(tensors=map(_describe, shared), frozen_stay=frozen_stay))
         by_name = {entry.name: entry for entry in shared}
+        self._digests = {
+            slot.name: slot.digest or digest(by_name[slot.name].tensor)
+            for slot in self.layout.slots
+            if slot.kind == FROZEN
+        }
         entries = [by_name[slot.name] for slot in self.layout.slots]
         self._stores, self._keys = [e.store for e in entries], [e.key for e in entries]
         self._offsets = [slot.offset for slot in self.layout.slots]
@@ -51,6 +56,7 @@ class Weights:
         self._staged: list[int] = []
         self._staging: staging.Staging | None = None
         self._parts: dict[tuple[int, int], list[memoryview]] = {}
+        self._frozen_copies: dict[int, memoryview] = {}
         self._copied: tuple[int, memoryview] | None = None
         self._source: tuple[Tensor, list[Tensor]] | None = None
         self._gathered: Tensor | None = None
@@ -81,6 +87,11 @@ class Weights:
         self._copied = None
         if self._staging:
             self._staging.fetch([self._tensors[index] for index in self._staged])
+        if self._source is None and self.layout.frozen_bytes:
+            # With no global model yet this is the first upload, which holds the frozen tensors.
+            # They leave the device now, because `parts` runs in gRPC's thread.
+            frozen = enumerate(self.frozen(), self._moving)
+            self._frozen_copies = {i: bytes_of(t) for i, t in frozen if staging.needs_staging(t)}
 
     def parts(self, start: int, stop: int) -> list[memoryview]:
         """Return these bytes of the layout, without a copy wherever the tensors allow it."""
@@ -104,21 +115,21 @@ class Weights:
             self._parts[start, stop] = parts.copy()
         return parts
 
-    @torch.no_grad()
     def load(self, data: Tensor) -> None:
         """Copy the layout's bytes into the model."""
         self._locate()
         if self._source is None or self._source[0] is not data:
             self._source = data, [slot.view(data) for slot in self.layout.slots[: self._moving]]
         values, targets = self._source[1], self._tensors[: self._moving]
-        if self._staging:
-            staged = self._staged
-            self._staging.deliver([values[i] for i in staged], [targets[i] for i in staged])
-            on_host = sorted(set(range(self._moving)).difference(staged))
-            values, targets = [values[i] for i in on_host], [targets[i] for i in on_host]
-        if targets:
-            torch._foreach_copy_(targets, values)
-        self._copied = None
+        with torch.inference_mode():  # A tensor made in this mode can be written only in it.
+            if self._staging:
+                staged = self._staged
+                self._staging.deliver([values[i] for i in staged], [targets[i] for i in staged])
+                on_host = sorted(set(range(self._moving)).difference(staged))
+                values, targets = [values[i] for i in on_host], [targets[i] for i in on_host]
+            if targets:
+                torch._foreach_copy_(targets, values)
+        self._copied, self._frozen_copies = None, {}
 
     def _locate(self) -> None:
         """Follow tensors that have been replaced or moved. When none has, this is quick."""
@@ -161,12 +172,13 @@ class Weights:
         self._captures += 1
         if not (frozen := self.frozen()):
             return
-        marks: list[object] = [(tensor._version, tensor.data_ptr()) for tensor in frozen]
-        # A write through `.data` leaves no mark, so a few rounds hash them all.
+        marks: list[object] = [(t.is_inference() or t._version, t.data_ptr()) for t in frozen]
+        # A write through `.data` or to an inference tensor leaves no mark, so some rounds hash all.
         thorough = self._captures in (1, 2, 100, 10_000)
         slots = self.layout.slots[self._moving :]
         for slot, tensor, now, then in zip(slots, frozen, marks, self._frozen_marks, strict=True):
-            if (thorough or now != then or tensor.requires_grad) and digest(tensor) != slot.digest:
+            suspect = thorough or now != then or tensor.requires_grad
+            if suspect and digest(tensor) != self._digests[slot.name]:
                 raise ModelError(
                     f"`{slot.name}` was frozen at `join` and has changed, so the other clients "
                     f"would never see it; make it trainable before joining, or {KEEP_PRIVATE}"
@@ -175,6 +187,8 @@ class Weights:
 
     def _copy(self, index: int) -> memoryview:
         """A tensor that is not in row-major order is copied when it is read, one at a time."""
+        if index in self._frozen_copies:
+            return self._frozen_copies[index]
         copied = self._copied
         if copied is None or copied[0] != index:
             copied = self._copied = index, bytes_of(self._tensors[index])
@@ -192,7 +206,7 @@ def _require_unchanged(slot: Slot, tensor: Tensor) -> None:
 def _describe(entry: Entry) -> pb.TensorSpec:
     name, tensor, dtype = entry.name, entry.tensor, dtype_name(entry.tensor.dtype)
     if dtype not in DTYPES:
-        raise ModelError(f"`{name}` is {dtype}, which cannot travel; {KEEP_PRIVATE}")
+        raise entry.refusal(f"is {dtype}, which cannot travel")
     if entry.key in ("min_val", "max_val") and tensor.isinf().all():
         raise ModelError(f"`{name}` is an observer's, and has seen no data; run one batch first")
     spec = pb.TensorSpec(name=name, ties=entry.names[1:], dtype=dtype, shape=tensor.shape)
@@ -200,7 +214,7 @@ def _describe(entry: Entry) -> pb.TensorSpec:
         spec.kind = FROZEN if entry.frozen else PARAMETER
     else:
         spec.kind = FROZEN if _is_constant(tensor) else BUFFER
-    if spec.kind == FROZEN:
+    if spec.kind == FROZEN and not entry.replaced:
         spec.digest = digest(tensor)
     return spec
 

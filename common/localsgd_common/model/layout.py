@@ -134,8 +134,8 @@ class Layout:
 
     def require_same(self, other: "Layout") -> None:
         """Raise, naming the tensors, unless a client's layout `other` equals this one."""
-        if other.slots != self.slots:
-            raise mismatch("this model differs from the run's", _differences(self, other))
+        if differences := list(_differences(self, other)):
+            raise mismatch("this model differs from the run's", differences)
 
 
 def mismatch(headline: str, differences: Iterable[str]) -> ModelError:
@@ -161,7 +161,7 @@ def _differences(run: Layout, client: Layout) -> Iterator[str]:
             yield f"`{name}` is {KIND_NAMES[theirs.kind]}, not {KIND_NAMES[ours.kind]}"
         elif ours.ties != theirs.ties:
             yield f"`{name}` is tied to {list(theirs.ties)}, not {list(ours.ties)}"
-        elif ours.digest != theirs.digest:
+        elif theirs.digest not in (0, ours.digest):  # 0 is for values that play no part.
             yield f"`{name}` is frozen at other values"
 
 

@@ -104,7 +104,7 @@ def initial_weights(path: Path, layout: Layout, private: Sequence[str]) -> Tenso
             elif found[0].shape != slot.shape:
                 yield f"`{slot.name}` has shape {slot.shape}, not {tuple(found[0].shape)}"
             elif slot.kind == FROZEN:
-                if digest(found[0].to(slot.dtype)) != slot.digest:
+                if slot.digest and digest(found[0].to(slot.dtype)) != slot.digest:
                     yield f"`{slot.name}` is frozen at other values"
             elif not _is_sound(slot.view(data).copy_(found[0]), slot.kind):
                 yield f"`{slot.name}` is not finite in the file"
