@@ -13,8 +13,9 @@ from localsgd.simulation.problem import Batches, Problem
 from localsgd.simulation.steppers import AutogradStepper, Stepper, Work
 from localsgd_client.training.optimizers import plain_rate, step_reach
 from localsgd_common.model.framing import Framings
-from localsgd_common.model.layout import allocate
-from localsgd_common.update.controls import CONTROLS, ControlVariate
+from localsgd_common.model.layout import allocate, bytes_of
+from localsgd_common.update.chain import Chain
+from localsgd_common.update.stage import Term
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.diagnostics import Update
 
@@ -27,6 +28,9 @@ class _Row:
 
     def read(self, span: slice, dtype: torch.dtype) -> Tensor:
         return self.data[span].view(dtype)
+
+    def parts(self, start: int, stop: int) -> list[memoryview]:
+        return [bytes_of(self.data)[start:stop]]
 
 
 class Cohort:
@@ -43,7 +47,7 @@ class Cohort:
         self._batches = Batches(problem, seed)
         dense = DenseStepper.for_problem(problem, model, layout) if batched else None
         self._stepper: Stepper = dense or AutogradStepper(problem, model, layout, batched)
-        self._controls = [ControlVariate() for _ in range(count)]
+        self._chains = [Chain(framings) for _ in range(count)]
         self._framings = framings
         # A row for each client. One that is never asked is never written, and costs no memory.
         width = framings.snapshot.nbytes
@@ -57,7 +61,7 @@ class Cohort:
 
     def restart(self, client: int) -> None:
         """Lose all that the client knew, as a process without a state folder would."""
-        self._controls[client] = ControlVariate()
+        self._chains[client] = Chain(self._framings)
         self.reset_optimizer(client)
 
     def reset_optimizer(self, client: int) -> None:
@@ -71,28 +75,32 @@ class Cohort:
         nbytes = self._framings.change(plan.sections).nbytes
         for steps, clients in self._groups(sorted(starts), plan):
             rows = slice(clients[0], clients[-1] + 1)
-            work = self._prepare(starts, clients, steps, published)
+            reports = [pb.Report() for _ in clients]
+            origin = self._layout.parameter_vector(published)
+            terms = [
+                self._chains[client].begin(
+                    starts[client],
+                    published,
+                    report,
+                    partial(torch.sub, origin, self._weights[client]),
+                )
+                for client, report in zip(clients, reports, strict=True)
+            ]
+            work = self._prepare(terms, clients, steps, published)
             corrections = [0.0] * len(clients)
-            if plan.correction == "control" and work.shift is not None:
+            if terms[0].shift is not None and work.shift is not None:
                 corrections = work.shift.square().sum(1).tolist()
             losses = self._stepper.train(work).tolist()
             finite = torch.linalg.vector_norm(self._weights[rows], dim=1).isfinite().tolist()
-            for client, loss, correction, good in zip(
-                clients, losses, corrections, finite, strict=True
+            for client, report, loss, correction, good in zip(
+                clients, reports, losses, corrections, finite, strict=True
             ):
-                if CONTROLS in plan.sections:
-                    change = self._controls[client].change(self._changes[client])
-                    self._controls[client].sent(change)
-                    self._changes[client] = change
-                report = pb.Report(
-                    total_bytes=nbytes,
-                    steps=steps,
-                    step_sum=steps * self._reach,
-                    plain_sgd=self.plain_rate > 0,
-                    control_lost=self._controls[client].lost,
-                    correction_norm_squared=correction,
-                    compute_seconds=steps / self._speeds[client],
-                )
+                mean_gradient = None if work.mean_gradient is None else self._changes[client]
+                self._chains[client].send(self._payloads[client].parts, mean_gradient)
+                report.total_bytes, report.steps = nbytes, steps
+                report.step_sum, report.plain_sgd = steps * self._reach, self.plain_rate > 0
+                report.correction_norm_squared = correction
+                report.compute_seconds = steps / self._speeds[client]
                 report.metrics.add(name="loss", value=loss)
                 name, payload = self.names[client], self._payloads[client]
                 update = Update(name, self.examples[client], report, payload, round_cost, nbytes)
@@ -116,24 +124,15 @@ class Cohort:
                 yield steps, clients[first : first + size]
 
     def _prepare(
-        self, starts: Mapping[int, pb.Start], clients: list[int], steps: int, published: Tensor
+        self, terms: list[Term], clients: list[int], steps: int, published: Tensor
     ) -> Work:
-        layout, plan = self._layout, starts[clients[0]].plan
+        layout, term = self._layout, terms[0]
         rows, origin = slice(clients[0], clients[-1] + 1), layout.parameter_vector(published)
         shift = None
-        if plan.correction == "proximal":
-            shift = (origin * -plan.proximal).expand(len(clients), -1)
-        elif plan.correction == "control":
-            mean = self._framings.section(CONTROLS, published)
-            pulls = [partial(torch.sub, origin, weights) for weights in self._weights[rows]]
-            shift = torch.stack(
-                [
-                    self._controls[client].begin(starts[client], mean, pull)
-                    for client, pull in zip(clients, pulls, strict=True)
-                ]
-            )
-        elif self._framings.snapshot.nbytes > layout.nbytes:
-            self._controls[rows] = [ControlVariate() for _ in clients]
+        if term.proximal:
+            shift = (origin * -term.proximal).expand(len(clients), -1)
+        elif term.shift is not None:
+            shift = torch.stack([each.shift for each in terms if each.shift is not None])
         self._data[rows, : layout.nbytes] = published[: layout.nbytes]
         return Work(
             clients,
@@ -142,6 +141,6 @@ class Cohort:
             steps,
             self._batches.draw(clients, steps),
             shift,
-            plan.proximal,
-            self._changes[rows] if CONTROLS in plan.sections else None,
+            term.proximal,
+            self._changes[rows] if term.wants_mean_gradient else None,
         )

@@ -28,7 +28,6 @@ from localsgd_client.training.saved_state import SavedState
 from localsgd_client.training.steps import Steps
 from localsgd_common.errors import ModelError, SettingsError
 from localsgd_common.model.layout import allocate
-from localsgd_common.update.controls import CONTROLS
 from localsgd_protos import training_pb2 as pb
 
 logger = logging.getLogger("localsgd.client")
@@ -82,6 +81,7 @@ class Participant:
         self._exchange: Exchange | None = None
         self._saved: SavedState | None = None
         self._began = 0.0
+        self._sums_gradients = False
         self._log_is_spoiled = False
         self._evaluating = False
         self._cleanup = contextlib.ExitStack()
@@ -194,7 +194,7 @@ class Participant:
             report.plain_sgd = steps.plain
             report.metrics.extend(mean_of(logged))
             report.compute_seconds = time.monotonic() - self._began
-            exchange.send_update(steps.mean_gradient() if CONTROLS in self.plan.sections else None)
+            exchange.send_update(steps.mean_gradient() if self._sums_gradients else None)
 
     def _capture(self) -> dict[str, float]:
         if self._exchange:
@@ -209,41 +209,43 @@ class Participant:
             if order.plan is None:
                 self.finished = True
                 return
-            self._begin(order.plan, order.diverged)
+            self._begin(order.plan, order)
             if order.plan.task == pb.Plan.TRAIN:
                 return
             if exchange:
                 exchange.link.answer(exchange.report, None)
 
-    def _begin(self, plan: pb.Plan, diverged: bool) -> None:
+    def _begin(self, plan: pb.Plan, order: Order) -> None:
         self.plan = plan
         if self._ranks.size > 1:
             self._ranks.broadcast(self._data[: self._weights.layout.nbytes])
         self._weights.load(self._data)
-        if diverged:
+        if order.diverged:
             self._local.roll_back()
             self._log_is_spoiled = True
         self._local.mark()
-        if plan.task != pb.Plan.TRAIN or plan.correction == "none":
-            self._steps.begin()
-        elif plan.correction == "proximal":
-            self._steps.begin(self._weights.layout.parameter_vector(self._data), plan.proximal)
-        else:
-            self._steps.begin(self._shift(), 0.0, CONTROLS in plan.sections and self._ranks.leads)
+        self._sums_gradients = order.wants_mean_gradient and self._ranks.leads
+        self._steps.begin(self._term_vector(order), order.proximal, self._sums_gradients)
         if self.site.state_dir:
             self._ranks.first(self._save)
         if plan.evaluate and self.site.evaluate:
             self._evaluate(self.site.evaluate)
         self._began = time.monotonic()
 
-    def _shift(self) -> torch.Tensor:
+    def _term_vector(self, order: Order) -> torch.Tensor | None:
+        """Return the shift, or under a proximal pull the anchor, into which any shift is folded."""
         layout, shift = self._weights.layout, None
-        if self._exchange:
-            shift, self._exchange.shift = self._exchange.shift, None
-        if shift is None:
-            shift = torch.empty(layout.parameter_count, dtype=layout.working_dtype, device="cpu")
-        self._ranks.broadcast(shift)
-        return shift
+        if order.shifted:
+            size, dtype = layout.parameter_count, layout.working_dtype
+            exchange = self._exchange
+            shift = (
+                exchange.take_shift() if exchange else torch.empty(size, dtype=dtype, device="cpu")
+            )
+            self._ranks.broadcast(shift)
+        if not order.proximal:
+            return shift
+        anchor = layout.parameter_vector(self._data)
+        return anchor if shift is None else anchor.sub(shift, alpha=1 / order.proximal)
 
     def _evaluate(self, evaluate: Evaluate) -> None:
         self._evaluating = True

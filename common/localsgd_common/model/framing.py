@@ -66,6 +66,7 @@ class Framing:
         self, segments: Sequence[tuple[str | None, Segment]], codec: Codec | None = None
     ) -> None:
         """Each segment comes with the name of its section, if it is one."""
+        self.sections = tuple(section for section, _ in segments if section)
         self.pieces: list[Piece] = []
         self.chunks = [Chunk(0, 0, [])]
         self.nbytes = 0

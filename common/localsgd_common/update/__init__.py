@@ -1,1 +1,1 @@
-"""The stages that an update passes through."""
+"""A site's half of an algorithm: the stages that its update passes through. See `chain`."""

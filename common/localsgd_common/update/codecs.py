@@ -2,7 +2,8 @@
 
 Every codec is a contraction: what it loses is shorter than what it was given, so the error that
 the caller feeds back into the next round stays bounded. Decoding never rounds, so every machine
-gets the same bits from the same bytes. Values beyond the range of float32 decode as non-finite.
+gets the same bits from the same bytes. Zero decodes as zero, so a frozen tensor stays still. NaN
+and values beyond the range of float32 decode as non-finite, so the coordinator sees them.
 
 Pieces are small enough that the cost of a call matters, so NumPy, whose calls are cheaper, does
 the slicing and the bit work. Torch does bfloat16 and the passes over blocks, at which it is faster.
@@ -19,7 +20,7 @@ from torch import Tensor
 
 from localsgd_common.errors import ProtocolError
 from localsgd_common.model.layout import padded
-from localsgd_common.settings.fields import CompressionName
+from localsgd_common.update.lookup import find
 
 Array = NDArray[Any]
 
@@ -30,6 +31,13 @@ def _bfloat16(field: Array) -> Tensor:
 
 class Codec(ABC):
     """Turns contiguous 1-D float32 or float64 CPU values into a fixed number of bytes, and back."""
+
+    name: str
+    """Its value of the `compression` setting."""
+
+    def __init__(self, top_k: float) -> None:
+        self._share = top_k
+        """The share of values to send, for a codec that sends only some."""
 
     def size(self, count: int) -> int:
         """Return the encoded bytes of `count` values, a multiple of 8."""
@@ -64,14 +72,18 @@ class Codec(ABC):
         """Return the bytes of each field, widest type first so that all are aligned."""
 
     @abstractmethod
-    def _encode(self, values: Tensor, fields: list[Array]) -> None: ...
+    def _encode(self, values: Tensor, fields: list[Array]) -> None:
+        """Fill the `fields`, which are arrays of bytes, and leave `values` as they are."""
 
     @abstractmethod
-    def _decode(self, fields: list[Array], out: Tensor) -> None: ...
+    def _decode(self, fields: list[Array], out: Tensor) -> None:
+        """Fill `out`. Raise `ProtocolError` if the bytes stand for no values."""
 
 
 class BFloat16(Codec):
     """Each value rounded to the nearest bfloat16."""
+
+    name = "bf16"
 
     def _fields(self, count: int) -> list[int]:
         return [2 * count]
@@ -92,10 +104,8 @@ class BlockQuantizer(Codec):
     BLOCK = 128
     # Below this numbers are subnormal, and some machines flush them to zero.
     SMALLEST_SCALE = torch.finfo(torch.float32).tiny
-
-    def __init__(self, bits: int) -> None:
-        self._bits = bits
-        self._largest_code: int = 2 ** (bits - 1) - 1
+    _bits: int
+    _largest_code: int
 
     def _fields(self, count: int) -> list[int]:
         return [2 * math.ceil(count / self.BLOCK), math.ceil(count * self._bits / 8)]
@@ -134,19 +144,25 @@ class BlockQuantizer(Codec):
             torch.from_numpy(values[-rest:]).mul_(torch.from_numpy(scales[-1:]))
 
 
+class Int8(BlockQuantizer):
+    name, _bits, _largest_code = "int8", 8, 127
+
+
+class Int4(BlockQuantizer):
+    name, _bits, _largest_code = "int4", 4, 7
+
+
 class TopK(Codec):
-    """The largest `share` of the values as bfloat16, and zero for the rest.
+    """The largest `top_k` share of the values as bfloat16, and zero for the rest.
 
     Positions ascend, so each needs only its low 16 bits, beside a count for every 65,536 values.
     """
 
+    name = "top-k"
     SPAN = 1 << 16
     # Held back, a value overshoots when it is sent, and a small model can oscillate for ever. This
     # many still fit in one packet, so sending fewer would gain nothing.
     AT_LEAST = 256
-
-    def __init__(self, share: float) -> None:
-        self._share = share
 
     def _fields(self, count: int) -> list[int]:
         kept = max(math.ceil(count * self._share), min(count, self.AT_LEAST))
@@ -178,16 +194,6 @@ class TopK(Codec):
         values[positions] = _bfloat16(fields[2]).to(out.dtype).numpy()
 
 
-def make_codec(name: CompressionName, top_k: float) -> Codec | None:
+def make_codec(name: str, top_k: float) -> Codec | None:
     """Return the codec that the `compression` setting names, or None for lossless transfer."""
-    match name:
-        case "none":
-            return None
-        case "bf16":
-            return BFloat16()
-        case "int8":
-            return BlockQuantizer(8)
-        case "int4":
-            return BlockQuantizer(4)
-        case "top-k":
-            return TopK(top_k)
+    return None if name == "none" else find(Codec, name)(top_k)  # type: ignore[type-abstract]

@@ -1,75 +1,92 @@
-"""A client's control variate c_m, which `scaffold` and `scaffnew` share.
+"""The correction of `scaffold`, `scaffnew` and `auto`: a site's control variate c_m.
 
-The client adds c − c_m to each gradient. That is right only while c is the weighted mean of the
-c_m, so c_m changes only once the coordinator confirms that the change counted, and a client that
-cannot follow says so, whereupon the coordinator rebuilds c.
+The site adds c − c_m to each gradient. That is right only while c is the weighted mean of the c_m,
+so c_m changes only once the coordinator confirms that the change counted, and a site that cannot
+follow says so, whereupon the coordinator rebuilds c.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import allocate
+from localsgd_common.update.stage import Correction, Draft, Request, Term
 from localsgd_protos import training_pb2 as pb
 
 CONTROLS = "controls"
 """The section that holds c on the way down, and the change to c_m on the way up."""
 
+_LARGE_BYTES = 1 << 20
+
 
 def _like(vector: Tensor) -> Tensor:
-    """Return room for a copy. For a large one, this takes a quarter of the time of torch's own."""
+    """Return room for a copy. For a large one, `allocate` takes a quarter of torch's time."""
+    if vector.nbytes < _LARGE_BYTES:
+        return torch.empty_like(vector)
     return allocate(vector.nbytes).view(vector.dtype)
 
 
-@dataclass
-class ControlVariate:
-    own: Tensor | None = None
-    """c_m, which follows the mean raw gradient of the rounds that counted."""
-    round: int = 0
-    """The round that `own` comes from."""
-    pending: Tensor | None = None
-    """What `own` becomes if `pending_round` counts. None in a lean round."""
-    pending_round: int = 0
-    lost: bool = False
-    """The coordinator's c includes a c_m that this client does not have."""
-    gain: float = 1.0
-    """How far c_m moves towards this round's mean gradient."""
+class ControlVariate(Correction):
+    """gradient += strength · (c − c_m), and then c_m moves towards the round's mean gradient."""
 
-    def begin(self, start: pb.Start, mean: Tensor, pull: Callable[[], Tensor]) -> Tensor:
-        """Settle the last round, and return this round's correction: its share of c − c_m.
+    name = "control"
 
-        `mean` is c. `pull` gives the new global parameters minus the client's own, Δ − Δ_m.
-        """
+    def __init__(self, framings: Framings) -> None:
+        super().__init__(framings)
+        self._own: Tensor | None = None
+        """c_m."""
+        self._own_round = 0
+        """The round that c_m comes from."""
+        self._pending: Tensor | None = None
+        """What c_m becomes if the last update counts. None after a lean round."""
+        self._pending_round = 0
+        self._plan = pb.Plan()
+        self._base = torch.empty(0)
+        """What the coordinator takes c_m to be, so that the change is sent against it."""
+
+    def begin(self, request: Request, term: Term) -> Term:
+        start, mean = request.start, self.framings.section(CONTROLS, request.snapshot)
+        plan = self._plan = start.plan
+        self._settle(request)
         included = start.HasField("control_round")
-        if included and self.pending_round and start.control_round == self.pending_round:
-            if self.pending is not None:
-                self.own, self.round = self.pending, self.pending_round
-            elif self.own is not None and start.plan.round == self.pending_round + 1:
-                self.own.add_(pull(), alpha=start.plan.lean_scale)
-                self.round = self.pending_round
         if included and start.control_round == 0:
-            self.own, self.round = torch.zeros_like(mean), 0
-        elif self.own is None:
-            self.own = mean.clone()
-        self.lost = included and start.control_round != self.round
-        self.pending_round = start.plan.round if start.plan.task == pb.Plan.TRAIN else 0
-        self.pending = None
-        if CONTROLS in start.plan.sections and start.plan.task == pb.Plan.TRAIN:
-            # The change is sent against whatever the coordinator can account for.
-            known = included and not self.lost and not start.plan.rebuild_controls
-            self.pending = _like(mean).copy_(self.own if known else mean)
-        self.gain = start.plan.control_gain
-        return torch.sub(mean, self.own, out=_like(mean)).mul_(start.plan.control_strength)
+            self._own, self._own_round = torch.zeros_like(mean), 0
+        elif self._own is None:
+            self._own = mean.clone()
+        lost = request.report.control_lost = included and start.control_round != self._own_round
+        self._base = self._own if included and not lost and not plan.rebuild_controls else mean
+        if plan.task != pb.Plan.TRAIN:
+            return term
+        shift = torch.sub(mean, self._own, out=_like(mean)).mul_(plan.control_strength)
+        return Term(shift, wants_mean_gradient=CONTROLS in plan.sections)
 
-    def change(self, mean_gradient: Tensor) -> Tensor:
-        """Return the change to send in a round that exchanges control variates."""
-        assert self.pending is not None and self.own is not None
-        moved = torch.lerp(self.own, mean_gradient, self.gain, out=_like(self.own))
-        return moved.sub_(self.pending)
+    def send(self, draft: Draft) -> None:
+        if (gradient := draft.mean_gradient) is not None:
+            assert self._own is not None
+            moved = torch.lerp(self._own, gradient, self._plan.control_gain, out=gradient)
+            draft.sections[CONTROLS] = moved.sub_(self._base)
 
-    def sent(self, change: Tensor) -> None:
-        """Note the change as the coordinator will decode it, so that both ends agree."""
-        assert self.pending is not None
-        self.pending.add_(change)
+    def sent(self, draft: Draft) -> None:
+        """c_m will move by exactly what the coordinator decodes, so that both ends agree."""
+        self._pending_round = self._plan.round
+        if (change := draft.sections.get(CONTROLS)) is not None:
+            self._pending = torch.add(self._base, change, out=_like(change))
+
+    def state(self) -> dict[str, Any]:
+        return {"control": self._own, "control_round": self._own_round}
+
+    def restore(self, state: Mapping[str, Any]) -> None:
+        self._own, self._own_round = state["control"], state["control_round"]
+
+    def _settle(self, request: Request) -> None:
+        """Move c_m if c has moved by the last update, and otherwise forget that update."""
+        if request.counted and 0 < self._pending_round == request.start.control_round:
+            if self._pending is not None:
+                self._own, self._own_round = self._pending, self._pending_round
+            elif self._own is not None and request.pull:
+                self._own.add_(request.pull(), alpha=self._plan.lean_scale)
+                self._own_round = self._pending_round
+        self._pending, self._pending_round = None, 0
