@@ -1,7 +1,8 @@
 """A run's status from its folder, whether its coordinator is alive, has exited or was killed."""
 
 import sqlite3
-from contextlib import closing
+import sys
+from contextlib import closing, suppress
 from pathlib import Path
 
 import filelock
@@ -31,15 +32,26 @@ def read_status(directory: Path) -> Status:
 
 
 def is_running(directory: Path) -> bool:
-    """Whether a coordinator holds the folder."""
+    """Whether a coordinator holds the folder, which may be read-only."""
+    path = directory / "lock"
     try:
-        # The short wait tells a coordinator from another probe.
-        with filelock.FileLock(directory / "lock", timeout=0.02, poll_interval=0.005):
-            return False
-    except filelock.Timeout:
+        if sys.platform != "win32":
+            import fcntl
+
+            # filelock takes the same kind of lock, but opens the file for writing.
+            with path.open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        else:
+            # The short wait tells a coordinator from another probe.
+            with suppress(PermissionError), filelock.FileLock(path, 0.02, poll_interval=0.005):
+                pass
+    except (BlockingIOError, filelock.Timeout):
         return True
+    except FileNotFoundError:
+        pass
     except OSError as error:
         raise StorageError(f"cannot tell whether {directory} is in use: {error}") from error
+    return False
 
 
 def latest_metrics(logged: Metrics, evaluated: Metrics) -> Metrics:
