@@ -10,7 +10,7 @@ import numpy as np
 
 from localsgd.digits import sites
 from localsgd_common.invite import Invite
-from localsgd_server.federation.access import create_invite, was_made_by
+from localsgd_server.federation.invites import create_invite, was_made_by
 
 HEADER = ",".join([*(f"pixel_{number}" for number in range(64)), "digit"])
 

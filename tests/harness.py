@@ -18,8 +18,8 @@ import pytest
 from safetensors.torch import load_file
 
 import localsgd
-from localsgd_server.federation.access import create_invite
 from localsgd_server.federation.host import serve
+from localsgd_server.federation.invites import create_invite
 from localsgd_server.storage.history import History
 
 ROOT = Path(__file__).resolve().parent.parent

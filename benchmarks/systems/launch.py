@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from localsgd_common.status import RoundRecord
-from localsgd_server.federation.access import create_invite
+from localsgd_server.federation.invites import create_invite
 from localsgd_server.storage.history import History
 from processes import HOST, LOCALSGD, Processes, free_ports
 from systems.case import Case

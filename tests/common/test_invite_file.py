@@ -12,7 +12,7 @@ from localsgd_client.connection.endpoint import Endpoint
 from localsgd_common.address import is_loopback, join_address, split_address
 from localsgd_common.errors import AccessError, Error, SettingsError, StorageError
 from localsgd_common.invite import Invite
-from localsgd_server.federation.access import create_invite
+from localsgd_server.federation.invites import create_invite
 from localsgd_server.storage.history import History
 from support.door import door, knock
 

@@ -12,7 +12,7 @@ import torch
 
 import localsgd
 from harness import ServerThread, free_port, in_thread, results, shared_data
-from localsgd_server.federation.access import create_invite
+from localsgd_server.federation.invites import create_invite
 from manual.pages import block, blocks
 
 ADDRESS_IN_THE_MANUAL = "127.0.0.1:50051"

@@ -1,51 +1,44 @@
-"""`Access` on a real port, in front of a service that only answers with the caller's name."""
+"""A real `SitePort`, in front of a service that only answers with the caller's name."""
 
 import asyncio
-import threading
-from contextlib import contextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
 
+from harness import in_thread
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_common.settings import Settings
-from localsgd_server.federation.access import Access
-from localsgd_server.federation.interceptor import Gate
+from localsgd_server.federation.port import SitePort
 
 
 @contextmanager
 def door(directory, **settings):
-    events = []
-    access = Access(
-        directory, Settings(**{"listen": "127.0.0.1:0"} | settings), lambda *e: events.append(e)
-    )
+    events, listening = [], Future()
+    settings = Settings(**{"listen": "127.0.0.1:0"} | settings)
 
-    async def who(_request, context):
-        return (await access.identify(context)).encode()
+    async def serve():
+        async def who(_request, context):
+            return (await port.admission.identify(context)).encode()
 
-    async def start():
-        server = grpc.aio.server(interceptors=[Gate(access)], options=[("grpc.so_reuseport", 0)])
-        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
-        methods = {"Who": grpc.unary_unary_rpc_method_handler(who)}
-        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Door", methods)])
-        address = access.bind(server)
-        await server.start()
-        return server, address
+        with closing(SitePort(directory, settings, lambda *event: events.append(event))) as port:
+            methods = {"Who": grpc.unary_unary_rpc_method_handler(who)}
+            service = grpc.method_handlers_generic_handler("Door", methods)
+            port.server.add_generic_rpc_handlers([service])
+            listening.set_result(await port.start())
+            await asyncio.wrap_future(stop)
+            await port.server.stop(0)
 
-    loop = asyncio.new_event_loop()
-    thread = threading.Thread(target=loop.run_forever, daemon=True)
-    thread.start()
+    stop = Future()
+    serving = in_thread(asyncio.run, serve())
+    wait([listening, serving], return_when=FIRST_COMPLETED)
+    address = (listening if listening.done() else serving).result()
     try:
-        server, address = asyncio.run_coroutine_threadsafe(start(), loop).result()
-        try:
-            yield SimpleNamespace(address=address, port=address.rpartition(":")[2], events=events)
-        finally:
-            asyncio.run_coroutine_threadsafe(server.stop(0), loop).result()
+        yield SimpleNamespace(address=address, port=address.rpartition(":")[2], events=events)
     finally:
-        loop.call_soon_threadsafe(loop.stop)
-        thread.join()
-        access.close()
+        stop.set_result(None)
+        serving.result()
 
 
 def knock(endpoint, metadata=None):

@@ -35,7 +35,7 @@ def invite(
         Revoke the invite that this name already has, or overwrite its invite to another run.
     """
     from localsgd_common.invite import check_name
-    from localsgd_server.federation.access import create_invite
+    from localsgd_server.federation.invites import create_invite
 
     check_name(name)
     out = out or Path(f"{name}.invite")
@@ -60,7 +60,7 @@ def invite(
 def _require_expendable(out: Path, name: str, directory: Path, replace: bool) -> None:
     """The file may be the only copy of a secret."""
     from localsgd_common.invite import Invite
-    from localsgd_server.federation.access import was_made_by
+    from localsgd_server.federation.invites import was_made_by
 
     old = None
     with suppress(AccessError):

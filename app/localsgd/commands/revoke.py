@@ -13,7 +13,7 @@ def revoke(name: str, *, dir: Path = Path("run")) -> None:
     dir
         The run folder.
     """
-    from localsgd_server.federation.access import revoke_invite
+    from localsgd_server.federation.invites import revoke_invite
 
     revoke_invite(dir, name)
     print(f"Revoked the invite of {name}.")

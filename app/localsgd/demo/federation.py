@@ -13,8 +13,8 @@ from localsgd import digits
 from localsgd.demo.site import accuracy_without_federation
 from localsgd.terminal import watch_run
 from localsgd_common.errors import RunFailedError
-from localsgd_server.federation.access import create_invite
 from localsgd_server.federation.host import Served, serve
+from localsgd_server.federation.invites import create_invite
 
 logger = logging.getLogger("localsgd.demo")
 

@@ -12,13 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
 
-from localsgd_common import wire
 from localsgd_common.errors import StorageError
 from localsgd_common.status import Status
-from localsgd_server.federation.access import Access
-from localsgd_server.federation.interceptor import SERVER_OPTIONS, Gate
+from localsgd_server.federation.port import SitePort
 from localsgd_server.learning.learner import CustomParts
 from localsgd_server.nocode.schema_service import add_schema_service
 from localsgd_server.run.coordinator import AfterRound, Coordinator
@@ -35,8 +32,6 @@ logger = logging.getLogger("localsgd.server")
 
 FAREWELL_SECONDS = 2.0
 STALLED_DOWNLOAD_SECONDS = 30.0
-# Without the last, a second server binds a busy port without a word, and takes half the clients.
-_OPTIONS = [*wire.CHANNEL_OPTIONS, *SERVER_OPTIONS, ("grpc.so_reuseport", 0)]
 
 
 @dataclass
@@ -116,29 +111,26 @@ async def serve(
             stack.callback(coordinator.desk.intake.close)
             stack.callback(coordinator.checkpoints.close)
             view, note = LiveRun(coordinator), coordinator.journal.note
-            access = Access(directory, settings, note)
-            stack.callback(access.close)
+            port = SitePort(directory, settings, note)
+            stack.callback(port.close)
 
-            server = grpc.aio.server(interceptors=[Gate(access)], options=_OPTIONS)
-            training = TrainingService(coordinator.desk, access, folder.run_id)
+            server = port.server
+            training = TrainingService(coordinator.desk, port.admission, folder.run_id)
             training.add_to(server)
-            health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
             if settings.target or settings.model:
                 schema = add_schema_service(
                     server,
                     settings,
                     folder.history,
-                    access.identify,
+                    port.admission.identify,
                     note,
                     coordinator.rounds.excuse,
                 )
                 view.earlier_reason = lambda: schema.waiting_reason
             coordinator.load()
             folder.remember(settings)
-            url = await stack.enter_async_context(serve_http(view, settings, access.http_token))
-            address = access.bind(server)
-            # Only a server that has started gives its port back.
-            await server.start()
+            url = await stack.enter_async_context(serve_http(view, settings, port.http_token))
+            address = await port.start()
             stack.push_async_callback(_stop, server, coordinator)
             served = Served(view, address, url, view.status())
             folder.history.put_document("status", served.status.model_dump_json())

@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 import grpc
 
@@ -13,7 +14,6 @@ from localsgd_common.errors import AccessError, Error, ModelError, ProtocolError
 from localsgd_common.limits import HEARTBEAT_SECONDS, MAX_UNASKED_MESSAGES_PER_SECOND
 from localsgd_common.settings.algorithms import choose_algorithm
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.federation.access import Access
 from localsgd_server.run.sessions import Desk
 from localsgd_server.transport.connection import Peer, Stream, SupersededError
 from localsgd_server.transport.upload import BadUpdateError, Upload
@@ -28,8 +28,16 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 _CAUSES = {ModelError: pb.End.MODEL_REFUSED, AccessError: pb.End.ACCESS_REFUSED}
 
 
+class CallerCheck(Protocol):
+    """Who is calling, and whether they may."""
+
+    async def identify(self, context: Context) -> str: ...
+
+    def admitted(self, name: str, context: Context) -> bool: ...
+
+
 class TrainingService:
-    def __init__(self, desk: Desk, access: Access, run_id: str) -> None:
+    def __init__(self, desk: Desk, access: CallerCheck, run_id: str) -> None:
         self._desk = desk
         self._access = access
         self._run_id = run_id

@@ -33,7 +33,7 @@ def guard(app: ASGIApp, token: str, settings: Settings) -> ASGIApp:
         path = scope["path"]
         if reading and (path == "/healthz" or (open_status and not path.startswith("/model"))):
             return None
-        if hmac.compare_digest(_offered_token(headers, reading), token.encode()):
+        if has_token(headers, token, reading):
             return None
         scheme = "Basic" if reading else "Bearer"
         challenge = f'{scheme} realm="localsgd: the password is the token"'
@@ -44,6 +44,10 @@ def guard(app: ASGIApp, token: str, settings: Settings) -> ASGIApp:
         await (refused or app)(scope, receive, send)
 
     return guarded
+
+
+def has_token(headers: Headers, token: str, reading: bool = True) -> bool:
+    return hmac.compare_digest(_offered_token(headers, reading), token.encode())
 
 
 def _is_known(host_header: str, names: set[str]) -> bool:

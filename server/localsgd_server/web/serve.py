@@ -10,9 +10,11 @@ import uvicorn
 from localsgd_common.address import is_wildcard, join_address, split_address
 from localsgd_common.errors import NetworkError
 from localsgd_common.settings import Settings
+from localsgd_server.supervision import supervise
 from localsgd_server.web.api import remove_unfinished_downloads
 from localsgd_server.web.app import create_app
-from localsgd_server.web.authorisation import guard
+from localsgd_server.web.authorisation import guard, has_token
+from localsgd_server.web.connections import Connections
 from localsgd_server.web.feed import Feed
 from localsgd_server.web.queries import HistoryReader
 from localsgd_server.web.view import RunView
@@ -20,6 +22,7 @@ from localsgd_server.web.view import RunView
 __all__ = ["RunView", "serve_http"]
 
 FAREWELL_SECONDS = 0.5
+BACKLOG = 2048
 
 
 class _EmbeddedServer(uvicorn.Server):
@@ -44,36 +47,37 @@ async def serve_http(run: RunView, settings: Settings, token: str) -> AsyncItera
             app, lifespan="off", ws="none", log_config=None, proxy_headers=False
         )
         server = _EmbeddedServer(config)
-        serving = asyncio.create_task(server.serve([listener]))
-        polling = asyncio.create_task(feed.poll())
+        connections = Connections(server, lambda headers: has_token(headers, token))
+        serving = asyncio.create_task(server.serve(sockets=[]))
+        chores = {
+            "accepting HTTP connections": lambda: connections.accept(listener),
+            "closing overdue HTTP connections": connections.close_overdue,
+            "updating open dashboards": feed.poll,
+        }
+        tasks = [asyncio.create_task(supervise(what, work)) for what, work in chores.items()]
         try:
             yield _url(listener)
         finally:
-            polling.cancel()
             try:
                 if feed.readers:
                     # Open dashboards learn how the run ended, and fetch its last points.
                     await feed.publish()
                     await asyncio.sleep(FAREWELL_SECONDS)
             finally:
+                for task in tasks:
+                    task.cancel()
                 feed.close()
-                await _shut_down(server, serving)
-
-
-async def _shut_down(server: uvicorn.Server, serving: asyncio.Task[None]) -> None:
-    server.should_exit = True
-    await asyncio.wait([serving], timeout=FAREWELL_SECONDS)
-    # A reader that has stalled would hold its connection open for ever.
-    for connection in list(server.server_state.connections):
-        connection.transport.abort()
-    await serving
+                server.should_exit = True
+                await asyncio.wait([serving, *tasks], timeout=FAREWELL_SECONDS)
+                connections.abort_all()  # A stalled reader would hold up the exit.
+                await serving
 
 
 def _listen(address: str) -> socket.socket:
     host, port = split_address(address)
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server((host, port), family=family)
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
     except OSError as error:
         reason = str(error.strerror).partition(" (while")[0]
         raise NetworkError(f"cannot serve HTTP on {address}: {reason}; set `http`") from None

@@ -15,11 +15,8 @@ from localsgd_client.connection.endpoint import Endpoint
 from localsgd_common.address import split_address
 from localsgd_common.errors import AccessError, NetworkError, SettingsError
 from localsgd_common.invite import NAME_KEY
-from localsgd_server.federation.access import (
-    REFUSALS_RECORDED_PER_MINUTE,
-    create_invite,
-    revoke_invite,
-)
+from localsgd_server.federation.admission import REFUSALS_RECORDED_PER_MINUTE
+from localsgd_server.federation.invites import create_invite, revoke_invite
 from support.certificates import issue
 from support.door import door, knock
 
@@ -98,7 +95,7 @@ def test_plaintext_needs_insecure_at_both_ends(tmp_path):
 
 
 def test_plaintext_listens_on_loopback_by_default(tmp_path, monkeypatch):
-    monkeypatch.setattr("localsgd_server.federation.access.DEFAULT_PORT", 0)
+    monkeypatch.setattr("localsgd_server.federation.port.DEFAULT_PORT", 0)
     with door(tmp_path, insecure=True, listen=None) as run:
         assert run.address.startswith("127.0.0.1:")
 

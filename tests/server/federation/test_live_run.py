@@ -13,7 +13,7 @@ from localsgd_client.nocode.agreement import Negotiation
 from localsgd_common.errors import AccessError
 from localsgd_common.invite import Invite
 from localsgd_common.nocode.schema import ColumnSummary, Summary
-from localsgd_server.federation.access import create_invite, revoke_invite
+from localsgd_server.federation.invites import create_invite, revoke_invite
 from support.invited_sites import STEPS, assert_matches_local_gd, counted, slowly, train
 
 ENDLESS = {"insecure": False, "rounds": 10**6, "local_steps": STEPS, "round_timeout": 100}

@@ -10,7 +10,7 @@ import pytest
 from harness import ROOT, ServerThread, free_port, in_thread, results, wait_for
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_common.errors import AccessError
-from localsgd_server.federation.access import create_invite, revoke_invite
+from localsgd_server.federation.invites import create_invite, revoke_invite
 from support.certificates import issue
 from support.door import knock
 from support.invited_sites import NAMES, STEPS, assert_matches_local_gd, train

@@ -7,7 +7,7 @@ import time
 from contextlib import ExitStack, closing
 
 from harness import COMMAND, PATIENCE, wait_for
-from localsgd_server.federation.access import create_invite
+from localsgd_server.federation.invites import create_invite
 from localsgd_server.storage.history import History
 from support import invited_sites as sites
 from support.network import private_network

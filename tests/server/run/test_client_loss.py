@@ -8,7 +8,7 @@ import torch
 
 from harness import PATIENCE, ServerThread, wait_for
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.federation.access import revoke_invite
+from localsgd_server.federation.invites import revoke_invite
 from localsgd_server.storage import models
 from support.raw_client import CHUNK_BYTES, play
 from support.sites import Site, final_model, state_of
