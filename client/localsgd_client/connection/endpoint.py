@@ -1,18 +1,22 @@
-"""Where a client connects, as whom, and what it means when it is turned away."""
+"""Where a site connects, as whom, and what it means when it is turned away."""
 
+import http.client
 import os
 import re
-import socket
 import ssl
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 import grpc
+from cryptography import x509
 
-from localsgd_common.address import is_loopback, join_address, split_address
-from localsgd_common.errors import AccessError, Error, SettingsError
+from localsgd_client.connection.proxy import Proxy, find_proxy
+from localsgd_common.address import join_address, split_address
+from localsgd_common.errors import AccessError, Error, NetworkError, ProtocolError, SettingsError
 from localsgd_common.invite import NAME_KEY, SECRET_KEY, SECRET_SCHEME, Invite, check_name
 
 _PROBE_SECONDS = 2.0
@@ -23,11 +27,14 @@ _WRONG_AUTHORITY = re.compile(r"CERTIFICATE_VERIFY_FAILED")
 _WRONG_HOST = re.compile(r"not in peer certificate|Hostname Verification", re.I)
 _NOT_TLS = re.compile(r"WRONG_VERSION_NUMBER")
 _HUNG_UP = re.compile(r"failed to connect.*(closed|reset|end of tcp|broken pipe|http1)", re.I)
+# A 5xx means that the coordinator is down, and a 408 or 429 that the proxy is busy. Those pass.
+_PROXY_REFUSAL = re.compile(r"HTTP proxy returned response code (?!408|429)([34]\d\d)")
+_RUN_AUTHORITY = "CN=localsgd run "
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A coordinator's address and this client's identity. Without an invite, it is plaintext."""
+    """A coordinator's address and this site's identity. Without an invite, it is plaintext."""
 
     name: str
     address: str
@@ -68,13 +75,22 @@ class Endpoint:
             return (name,)
         return (name, (SECRET_KEY, SECRET_SCHEME + self.invite.secret))
 
+    @cached_property
+    def proxy(self) -> Proxy | None:
+        return find_proxy(self.address)
+
+    @property
+    def route(self) -> str:
+        """The address, and the proxy on the way to it, for messages."""
+        via = f" through the proxy at {self.proxy.address}" if self.proxy else ""
+        return self.address + via
+
     def open_channel(self, options: Sequence[tuple[str, int | str]]) -> grpc.Channel:
         # A DataLoader's workers never use the connection. gRPC's handlers would print a line at
         # each fork, and are known to crash or hang the child (grpc/grpc#32992, #22624).
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         options = list(options)
-        if is_loopback(split_address(self.address)[0]):
-            options.append(("grpc.enable_http_proxy", 0))  # A proxy's loopback is not ours.
+        options += self.proxy.channel_options if self.proxy else [("grpc.enable_http_proxy", 0)]
         target = f"dns:///{self.address}"  # Or a host called `unix` would be taken for a scheme.
         if self.invite is None:
             return grpc.insecure_channel(target, options)
@@ -88,11 +104,15 @@ class Endpoint:
         details = error.details() or ""
         if error.code() in _REFUSALS:
             return AccessError(f"{self.address} refused {self.name}: {details}")
+        if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return ProtocolError(f"a message passed a limit: {details}")
         if error.code() != grpc.StatusCode.UNAVAILABLE:
             return None
+        if self.proxy and (refusal := _PROXY_REFUSAL.search(details)):
+            return self._refused_by(self.proxy, refusal[1])
         if self.invite is None:
             # A TLS port just hangs up on plaintext, as does a proxy whose coordinator is down.
-            if _HUNG_UP.search(details) and _speaks_tls(self.address):
+            if _HUNG_UP.search(details) and self._fetch_certificate():
                 return AccessError(
                     f"the coordinator at {self.address} uses TLS and refuses plaintext; "
                     "join with an invite from `localsgd invite` in place of `insecure`"
@@ -105,23 +125,52 @@ class Endpoint:
         elif _WRONG_HOST.search(details):
             return AccessError(f"the certificate of {self.address} is for another host name")
         elif _WRONG_AUTHORITY.search(details):
-            return AccessError(
-                f"the certificate of {self.address} has expired"
-                if "has expired" in details
-                else f"the certificate of {self.address} is not from the authority that this "
-                "invite trusts: the invite is for another run, or this is not its coordinator"
-            )
+            return AccessError(f"the certificate of {self.route} {self._why_untrusted(details)}")
         return None
 
+    def _refused_by(self, proxy: Proxy, status: str) -> Error:
+        subject = f"the proxy at {proxy.address}"
+        if status != "407":
+            return NetworkError(
+                f"{subject} refuses to connect to {self.address} (HTTP {status}); ask its "
+                "operator to allow that host and port. Many proxies allow only port 443"
+            )
+        problem = "does not accept the login" if proxy.headers else "wants a login"
+        return AccessError(
+            f"{subject} {problem} (HTTP 407); set HTTPS_PROXY to "
+            f"http://USER:PASSWORD@{proxy.address}. Only Basic logins work, not NTLM or Kerberos"
+        )
 
-def _speaks_tls(address: str) -> bool:
-    """Start a handshake that trusts nobody, and see whether a certificate comes back."""
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.set_alpn_protocols(["h2"])
-    host, port = split_address(address)
-    try:
-        with socket.create_connection((host, port), _PROBE_SECONDS) as connection:
-            context.wrap_socket(connection, server_hostname=host).close()
-    except OSError as error:
-        return isinstance(error, ssl.SSLCertVerificationError)
-    return True
+    def _why_untrusted(self, details: str) -> str:
+        if "has expired" in details:
+            return "has expired"
+        problem = "is not from the authority that this invite trusts"
+        certificate = self._fetch_certificate()
+        if certificate is None:
+            return f"{problem}: the invite is for another run, or a proxy on the way inspects TLS"
+        issuer = certificate.issuer.rfc4514_string()
+        if issuer.startswith(_RUN_AUTHORITY):
+            return f"{problem}: the invite is for another run"
+        return (
+            f"{problem}, but from {issuer[:200]!r}. If that is a proxy or firewall that inspects "
+            f"TLS, ask its operator to exempt {self.address}; if it is the coordinator's reverse "
+            "proxy, ask for an invite made with its `--authority`"
+        )
+
+    def _fetch_certificate(self) -> x509.Certificate | None:
+        """Return the certificate that the address shows, unchecked. Nothing secret is sent."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        context.set_alpn_protocols(["h2"])
+        host, port = split_address(self.address)
+        name = (self.invite and self.invite.certificate_name) or host
+        first_hop = split_address(self.proxy.address if self.proxy else self.address)
+        try:
+            with closing(http.client.HTTPConnection(*first_hop, _PROBE_SECONDS)) as connection:
+                if self.proxy:
+                    connection.set_tunnel(host, port, self.proxy.headers)
+                connection.connect()
+                with context.wrap_socket(connection.sock, server_hostname=name) as tls:
+                    return x509.load_der_x509_certificate(tls.getpeercert(True) or b"")
+        except (OSError, ValueError, http.client.HTTPException):
+            return None
