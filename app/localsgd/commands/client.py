@@ -148,7 +148,7 @@ def _ask_target(negotiation: "Negotiation", dry_run: bool) -> str | None:
         return negotiation.target()
     except NetworkError as error:
         if dry_run:
-            raise NetworkError(f"{error} to ask what it predicts; add --target") from None
+            raise NetworkError(f"{error}. A dry run with --target needs none") from None
         raise
 
 

@@ -1,4 +1,4 @@
-"""The client's copy of the global model, and the download that brings it up to date."""
+"""The site's copy of the global model, and the download that brings it up to date."""
 
 import time
 
@@ -12,7 +12,7 @@ from localsgd_protos import training_pb2 as pb
 
 
 class Replica:
-    """The user's model keeps its own update until the coordinator says go, so it can be resent."""
+    """The bytes of the global model, apart from the user's model, which still holds its update."""
 
     def __init__(self, framings: Framings) -> None:
         self.framings = framings
@@ -37,15 +37,16 @@ class Replica:
         return framing.chunks[index].start, framing.nbytes
 
     def describe(self, join: pb.Join) -> None:
-        """Say what need not be sent again."""
+        """Fill in what the site already has, so that it is not sent again."""
         join.holds = self.version
         if self._start and self._framing:
             join.partial_version, join.partial_chunks = self._start.version, self._chunks
             join.partial_patch = self._start.transfer == pb.Start.PATCH
 
     def begin(self, start: pb.Start) -> None:
+        """Prepare for the chunks that follow `start`."""
         if start.transfer == pb.Start.NOTHING and start.version != self.version:
-            raise ProtocolError("the coordinator sent no model, and this client lacks it")
+            raise ProtocolError("the coordinator sent no model, and this site lacks it")
         self._start, self._chunks = start, start.first_chunk
         self._began, self.seconds = time.monotonic(), 0.0
         self._framing = None

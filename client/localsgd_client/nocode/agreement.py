@@ -1,25 +1,19 @@
 """The site's side of agreeing on a schema."""
 
 import logging
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
 import grpc
 from pydantic import ValidationError
 
+from localsgd_client.connection.dialer import Dialer, Patience
 from localsgd_client.connection.endpoint import Endpoint
-from localsgd_common.errors import DataError, NetworkError, ProtocolError, SettingsError
+from localsgd_common.errors import DataError, ProtocolError, SettingsError
 from localsgd_common.limits import MAX_MESSAGE_BYTES
 from localsgd_common.nocode.schema import SERVICE, ModelCard, Recipe, Summary
-from localsgd_common.wire import CHANNEL_OPTIONS
 from localsgd_protos.schema_pb2 import SummaryRequest, TargetReply, TargetRequest, Verdict
 
-Result = TypeVar("Result")
-
 _CALL_SECONDS = 20.0
-_RETRY_SECONDS = 0.5
 _log = logging.getLogger("localsgd")
 
 
@@ -44,7 +38,7 @@ class Negotiation:
             )
             return call(TargetRequest(), _CALL_SECONDS, self.endpoint.metadata)
 
-        return self._retrying(ask).target or None
+        return self._dialer().keep_calling(ask).target or None
 
     def agree(self, summary: Summary) -> tuple[ModelCard, Recipe]:
         """Send the summary and wait for the other sites."""
@@ -55,17 +49,20 @@ class Negotiation:
                 f"{MAX_MESSAGE_BYTES >> 21} MiB; use fewer columns or shorter names"
             )
 
+        dialer = self._dialer()
+
         def wait(channel: grpc.Channel) -> Verdict:
             call: grpc.UnaryStreamMultiCallable[SummaryRequest, Verdict] = channel.unary_stream(
                 f"/{SERVICE}/Agree", SummaryRequest.SerializeToString, Verdict.FromString
             )
             for verdict in call(offer, metadata=self.endpoint.metadata):
+                dialer.heard = True
                 if not verdict.HasField("waiting_reason"):
                     return verdict
                 _log.info("%s", verdict.waiting_reason)
             raise ProtocolError("the coordinator ended the call without a schema")
 
-        verdict = self._retrying(wait)
+        verdict = dialer.keep_calling(wait)
         if verdict.HasField("refusal"):
             raise DataError(verdict.refusal)
         for warning in verdict.agreement.warnings:
@@ -76,26 +73,9 @@ class Negotiation:
         except ValidationError:
             raise ProtocolError("the coordinator runs another version of localsgd") from None
 
-    def _retrying(self, call: Callable[[grpc.Channel], Result]) -> Result:
-        address, deadline = self.endpoint.address, None
-        while True:
-            started = time.monotonic()
-            try:
-                with self.endpoint.open_channel(CHANNEL_OPTIONS) as channel:
-                    return call(channel)
-            except grpc.RpcError as error:
-                if error.code() == grpc.StatusCode.UNIMPLEMENTED:
-                    raise SettingsError(
-                        f"the run at {address} is for clients with their own code; for "
-                        "`localsgd client`, start the coordinator with --target or --model"
-                    ) from None
-                if cause := self.endpoint.diagnose(error):
-                    raise cause from None
-            now = time.monotonic()
-            # A call that outlived an attempt to connect had reached the coordinator.
-            if deadline is None or now - started > 2 * _CALL_SECONDS:
-                _log.info("waiting for the coordinator at %s", address)
-                deadline = now + self.patience
-            if now >= deadline:
-                raise NetworkError(f"cannot reach a coordinator at {address}")
-            time.sleep(_RETRY_SECONDS)
+    def _dialer(self) -> Dialer:
+        unknown_call = SettingsError(
+            f"the run at {self.endpoint.address} is for clients with their own code; for "
+            "`localsgd client`, start the coordinator with --target or --model"
+        )
+        return Dialer(self.endpoint, Patience(self.patience), unknown_call)

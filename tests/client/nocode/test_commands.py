@@ -85,7 +85,7 @@ def test_a_coordinator_that_is_absent_or_of_the_wrong_kind(tmp_path):
     options = ["--name=a", "--insecure", "--data", site_file(tmp_path / "a.csv")]
     absent = cli("client", f"127.0.0.1:{free_port()}", *options, "--connect-timeout=0")
     assert absent.returncode == 1
-    assert "error: cannot reach a coordinator" in absent.stderr
+    assert "error: cannot reach the coordinator" in absent.stderr
     with ServerThread(tmp_path / "run") as server:
         assert (
             "start the coordinator with --target" in cli("client", server.address, *options).stderr

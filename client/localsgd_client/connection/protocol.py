@@ -1,0 +1,351 @@
+"""A site's side of the training protocol, as a state machine without I/O, threads or timers.
+
+Two things change independently, so there are two phases, each with its table of transitions.
+
+`Stream` is how far the present connection has come: the handshake, and then one download after
+another. Any stream may be lost, and the next begins again with a Hello.
+
+`Work` is what has become of the last request, and it outlives streams. That is why a cut costs no
+work: the Join of the next stream says what the site holds and what it is doing, and the coordinator
+replies with Wanted if it still needs that answer, or else with a new Start. A request is known by
+its ticket alone. Round numbers may repeat after a restart, and go back after a rollback.
+
+A Start brings a model, but that model is not yet on the coordinator's disk; `go` says that it is.
+Only then is the request offered to the trainer, and only then is the previous answer dropped,
+because a coordinator that crashes in between will want that answer again. Work that is unfinished
+when a Start arrives is abandoned at once, since the download overwrites the model that it began
+from.
+
+The transport reports `connect`, `receive`, `lose` and `conclude`; the trainer calls `join`,
+`take`, `answer` and `leave`. What they return as Frames goes out on the present stream. An event
+that a table does not list raises ProtocolError.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeVar
+
+from localsgd_client.connection.outgoing import Outgoing
+from localsgd_client.connection.replica import Replica
+from localsgd_common import wire
+from localsgd_common.errors import AccessError, Error, ModelError, ProtocolError, RunFailedError
+from localsgd_protos import training_pb2 as pb
+
+Frames = Iterable[bytes]
+News = pb.Welcome | pb.Start | pb.Rejected | pb.End
+
+
+class Stream(Enum):
+    """The phase of the connection."""
+
+    DOWN = "not connected"
+    GREETING = "waiting for a welcome"
+    WELCOMED = "preparing its model"
+    JOINING = "waiting to be let in"
+    JOINED = "in the run"
+    DOWNLOADING = "downloading a model"
+    CLOSED = "out of the run"
+
+
+class Work(Enum):
+    """The phase of the last request."""
+
+    IDLE = "without a request"
+    OFFERED = "about to take a request"
+    WORKING = "working on a request"
+    HELD = "holding an answer"
+    SENT = "waiting after its answer"
+
+
+def _staying(phase: Stream, *events: str) -> dict[str, Stream]:
+    return dict.fromkeys(events, phase)
+
+
+_ENDINGS = {"lose": Stream.DOWN, "end": Stream.CLOSED}
+_ASIDES = ("heartbeat", "ping", "waiting")
+STREAM_TRANSITIONS: dict[Stream, dict[str, Stream]] = {
+    Stream.DOWN: {"connect": Stream.GREETING},
+    Stream.GREETING: {"welcome": Stream.WELCOMED, **_ENDINGS},
+    Stream.WELCOMED: {"join": Stream.JOINING, **_ENDINGS},
+    Stream.JOINING: {"joined": Stream.JOINED, **_staying(Stream.JOINING, *_ASIDES), **_ENDINGS},
+    Stream.JOINED: {
+        "start": Stream.DOWNLOADING,
+        **_staying(Stream.JOINED, "wanted", "rejected", *_ASIDES),
+        **_ENDINGS,
+    },
+    Stream.DOWNLOADING: {
+        "go": Stream.JOINED,
+        **_staying(Stream.DOWNLOADING, "start", "chunk", "wanted", "rejected", *_ASIDES),
+        **_ENDINGS,
+    },
+    Stream.CLOSED: {},
+}
+WORK_TRANSITIONS: dict[Work, dict[str, Work]] = {
+    # An answer that comes while IDLE or OFFERED is to a request that was abandoned.
+    Work.IDLE: {"start": Work.IDLE, "go": Work.OFFERED, "answer": Work.IDLE},
+    Work.OFFERED: {"start": Work.IDLE, "take": Work.WORKING, "answer": Work.OFFERED},
+    Work.WORKING: {"start": Work.IDLE, "answer": Work.HELD},
+    Work.HELD: {"start": Work.HELD, "go": Work.OFFERED, "rejected": Work.IDLE, "send": Work.SENT},
+    Work.SENT: {"start": Work.SENT, "go": Work.OFFERED, "rejected": Work.IDLE, "lose": Work.HELD},
+}
+
+Phase = TypeVar("Phase", Stream, Work)
+
+_REFUSALS: dict[int, type[Error]] = {
+    pb.End.MODEL_REFUSED: ModelError,
+    pb.End.ACCESS_REFUSED: AccessError,
+    pb.End.PROTOCOL_BROKEN: ProtocolError,
+}
+# The fields of Welcome that decide a site's layout and the bytes of its transfers.
+_FIXED_TERMS = ("private", "compression", "top_k", "sections", "frozen_stay")
+_PONG = pb.ClientMessage(pong=True).SerializeToString()
+_LEAVE = pb.ClientMessage(leave=True).SerializeToString()
+
+
+class DamagedChunkError(Exception):
+    """A chunk failed its checksum. A new stream resumes the download from that chunk."""
+
+
+@dataclass(frozen=True)
+class _Answer:
+    report: pb.Report
+    outgoing: Outgoing | None
+
+
+class SiteProtocol:
+    """One process's place in a run. `instance` is a random number that tells it from others."""
+
+    def __init__(self, name: str, instance: int) -> None:
+        self.stream = Stream.DOWN
+        self.work = Work.IDLE
+        self.interrupted = False
+        """The work under way no longer matters, and `take` will say what comes next."""
+        self.has_final_model = False
+        self.waiting = ""
+        """Why the run stands still, in the coordinator's words; empty once it moves again."""
+        self._name = name
+        self._instance = instance
+        self._welcome: pb.Welcome | None = None
+        self._join = pb.Join()
+        self._replica: Replica | None = None
+        self._ticket = 0
+        self._answer: _Answer | None = None
+        self._uploaded: tuple[int, int] | None = None
+        self._news: deque[News] = deque()
+        self._outcome: pb.End | BaseException | None = None
+
+    @property
+    def has_news(self) -> bool:
+        """Whether `take` has something to return or raise."""
+        return bool(self._news) or self._outcome is not None
+
+    @property
+    def can_send(self) -> bool:
+        """Whether the Join has gone out on the present stream. Nothing may overtake it."""
+        return self.stream in (Stream.JOINING, Stream.JOINED, Stream.DOWNLOADING)
+
+    @property
+    def transfer(self) -> tuple[str, int, int] | None:
+        """The direction, bytes done and bytes in all of a transfer under way."""
+        if uploaded := self._uploaded:
+            return "upload", *uploaded
+        downloaded = self._replica.progress if self._replica else None
+        return ("download", *downloaded) if downloaded else None
+
+    # What the transport reports
+
+    def connect(self) -> Frames:
+        """A new stream has opened."""
+        self._move_stream("connect")
+        hello = pb.Hello(protocol=pb.PROTOCOL_VERSION, instance=self._instance)
+        return [pb.ClientMessage(hello=hello).SerializeToString()]
+
+    def receive(self, frame: bytes) -> Frames:
+        """A frame has arrived. Raise an Error if it ends this site's part in the run."""
+        if self.stream is Stream.CLOSED:
+            return ()
+        message, data = wire.unpack(pb.ServerMessage, frame)
+        reply: Frames = ()
+        if kind := message.WhichOneof("body"):
+            self._move_stream(kind)
+            reply = self._read_body(kind, message)
+        elif not (data or message.go):
+            self._move_stream("heartbeat")
+        if data:
+            self._move_stream("chunk")
+            assert self._replica
+            if not self._replica.add(message, data):
+                raise DamagedChunkError("a chunk was damaged on the way")
+        if message.go:
+            self._go()
+        return reply
+
+    def heartbeat(self) -> Frames:
+        """The site has been silent for a while."""
+        return [_PONG] if self.can_send else ()
+
+    def lose(self) -> None:
+        """The stream has ended."""
+        if self.stream is not Stream.CLOSED:
+            self._move_stream("lose")
+        if self.work is Work.SENT:
+            self._move_work("lose")
+
+    def conclude(self, outcome: pb.End | BaseException) -> None:
+        """There will be no more streams. After any other news, `take` gives `outcome` for ever."""
+        self.stream, self._answer, self.interrupted = Stream.CLOSED, None, True
+        if self._outcome is None:
+            self._outcome = outcome
+
+    # What the trainer does
+
+    def join(self, join: pb.Join, replica: Replica) -> Frames:
+        """Describe the site, once it has taken the Welcome."""
+        self._join, self._replica = join, replica
+        return self._send_join() if self.stream is Stream.WELCOMED else ()
+
+    def take(self) -> News | None:
+        """Return the next thing that the trainer must act on, or None if there is none yet."""
+        if not self._news:
+            if isinstance(self._outcome, BaseException):
+                raise self._outcome
+            return self._outcome
+        news = self._news.popleft()
+        if isinstance(news, pb.Start):
+            self._move_work("take")
+            self.interrupted = self._outcome is not None
+        return news
+
+    def answer(self, report: pb.Report, outgoing: Outgoing | None) -> Frames:
+        """Answer the Start that was taken last. It is kept for as long as it may be wanted."""
+        if self.stream is Stream.CLOSED:
+            return ()
+        self._move_work("answer")
+        if self.work is not Work.HELD:
+            return ()
+        report.total_bytes = outgoing.framing.nbytes if outgoing else 0
+        self._answer = _Answer(report, outgoing)
+        return self._send_answer(self._answer, 0) if self.can_send else ()
+
+    def leave(self) -> Frames:
+        """Go on purpose, so that no round waits for this site."""
+        farewell = [_LEAVE] if self.can_send else ()
+        self.conclude(RunFailedError("this site has left the run"))
+        return farewell
+
+    # The coordinator's messages
+
+    def _read_body(self, kind: str, message: pb.ServerMessage) -> Frames:
+        answer = self._answer
+        match kind:
+            case "welcome":
+                return self._greet(message.welcome)
+            case "start":
+                self._start(message.start)
+            case "wanted" if answer and self.work is Work.HELD:
+                begun = message.wanted.upload_id == answer.report.upload_id
+                return self._send_answer(answer, message.wanted.upload_chunks if begun else 0)
+            case "rejected" if answer and message.rejected.upload_id == answer.report.upload_id:
+                self._move_work("rejected")
+                self._answer = None
+                self._news.append(message.rejected)
+            case "ping":
+                return [_PONG]
+            case "waiting":
+                self.waiting = message.waiting
+            case "end":
+                self._end(message.end)
+        return ()
+
+    def _greet(self, welcome: pb.Welcome) -> Frames:
+        if self._welcome is None:
+            self._welcome = welcome
+            self._news.append(welcome)
+        if welcome.run_id != self._welcome.run_id:
+            raise RunFailedError("the coordinator's address now serves a different run")
+        for term in _FIXED_TERMS:
+            if getattr(welcome, term) != getattr(self._welcome, term):
+                raise RunFailedError(
+                    f"the coordinator restarted with other settings ({term}); join it again"
+                )
+        return self._send_join() if self._replica else ()
+
+    def _start(self, start: pb.Start) -> None:
+        assert self._replica
+        if self.work is Work.OFFERED:
+            self._news.pop()  # The offer is the latest news, as only an answer can be rejected.
+        self._move_work("start")
+        # If a model was called final, a further request means that it may not be.
+        self.interrupted, self.has_final_model = True, False
+        self._replica.begin(start)
+
+    def _go(self) -> None:
+        self._move_stream("go")
+        assert self._replica
+        start = self._replica.complete()
+        self._move_work("go")
+        self._ticket, self._answer, self.waiting = start.ticket, None, ""
+        self.has_final_model = start.plan.task == pb.Plan.FINISH
+        self._news.append(start)
+
+    def _end(self, end: pb.End) -> None:
+        if end.cause in _REFUSALS:
+            raise _REFUSALS[end.cause](f"the coordinator refused {self._name}: {end.reason}")
+        if end.cause != pb.End.FINISHED:
+            raise RunFailedError(f"the run failed: {end.reason}")
+        if not self.has_final_model:
+            raise RunFailedError(f"the run ended without a final model: {end.reason}")
+        self.conclude(end)
+
+    # The site's messages
+
+    def _send_join(self) -> Frames:
+        assert self._replica
+        self._move_stream("join")
+        message = pb.ClientMessage(join=self._join)
+        self._replica.describe(message.join)
+        if self.work is not Work.IDLE:
+            message.join.ticket = self._ticket
+            message.join.stepping = self._answer is None
+            message.join.upload_id = self._answer.report.upload_id if self._answer else 0
+        return [message.SerializeToString()]
+
+    def _send_answer(self, answer: _Answer, first_chunk: int) -> Frames:
+        self._move_work("send")
+        message = pb.ClientMessage(report=answer.report)
+        message.report.first_chunk = first_chunk
+        if answer.outgoing is None:
+            return [message.SerializeToString()]
+        return self._upload(answer, answer.outgoing, message)
+
+    def _upload(
+        self, answer: _Answer, outgoing: Outgoing, message: pb.ClientMessage
+    ) -> Iterator[bytes]:
+        """Yield each chunk straight from the site's weights, when the transport is ready for it."""
+        first = message.report.first_chunk
+        try:
+            for index, chunk in enumerate(outgoing.framing.chunks[first:], first):
+                frame = wire.pack(message, outgoing.parts(chunk), index)
+                # Once the answer is dropped, the trainer may be changing these bytes.
+                if self._answer is not answer:
+                    return
+                self._uploaded = chunk.start, outgoing.framing.nbytes
+                yield frame
+                message = pb.ClientMessage()
+        finally:
+            self._uploaded = None
+
+    def _move_stream(self, event: str) -> None:
+        self.stream = _after(event, self.stream, STREAM_TRANSITIONS)
+
+    def _move_work(self, event: str) -> None:
+        self.work = _after(event, self.work, WORK_TRANSITIONS)
+
+
+def _after(event: str, phase: Phase, transitions: dict[Phase, dict[str, Phase]]) -> Phase:
+    try:
+        return transitions[phase][event]
+    except KeyError:
+        raise ProtocolError(f"`{event}` came out of turn, with the site {phase.value}") from None
