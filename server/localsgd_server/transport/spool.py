@@ -1,4 +1,4 @@
-"""Where uploads wait until their round closes: memory within a budget, then unlinked files."""
+"""Where uploads wait until their round closes: memory within a budget, then a temporary file."""
 
 import os
 import tempfile
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from localsgd_common.model.framing import CHUNK_BYTES
-from localsgd_common.model.layout import allocate, bytes_of
+from localsgd_common.model.layout import PAGE_BYTES, allocate, bytes_of
 
 
 class MemoryBuffer:
+    """Room for one upload in memory."""
+
     def __init__(self, size: int) -> None:
         self._data = allocate(size)
         self._bytes = bytes_of(self._data)
@@ -26,41 +28,58 @@ class MemoryBuffer:
             self._typed[dtype] = self._data.view(dtype)
         return self._typed[dtype][span.start // dtype.itemsize : span.stop // dtype.itemsize]
 
-    def close(self) -> None:
-        """Memory needs no closing."""
-
 
 class _Window(threading.local):
-    """Where reads from files land. Each thread has its own."""
+    """Where reads from the file land. Each thread has its own."""
 
     def __init__(self) -> None:
         self.buffer = MemoryBuffer(CHUNK_BYTES)
 
 
-class FileBuffer:
-    """A file without a name, so a crash leaves nothing behind."""
+class _SpoolFile:
+    """One file for all uploads, which saves open files. It has no name, so a crash leaves none."""
 
-    def __init__(self, directory: Path, window: _Window) -> None:
+    def __init__(self, directory: Path) -> None:
         self._file = tempfile.TemporaryFile(dir=directory, buffering=0)  # noqa: SIM115
-        self._window = window
+        self._position = threading.Lock()
+        self.window = _Window()
 
     def write(self, offset: int, chunk: memoryview) -> None:
-        self._file.seek(offset)
-        while chunk:
-            chunk = chunk[self._file.write(chunk) :]
+        with self._position:
+            self._file.seek(offset)
+            while chunk:
+                chunk = chunk[self._file.write(chunk) :]
 
-    def read(self, span: slice, dtype: torch.dtype) -> Tensor:
-        size = span.stop - span.start
-        target = self._window.buffer if size <= CHUNK_BYTES else MemoryBuffer(size)
-        rest = target._bytes[:size]
-        while rest:
-            if not (count := os.preadv(self._file.fileno(), [rest], span.stop - len(rest))):
-                raise OSError("a spool file is shorter than what was written to it")
-            rest = rest[count:]
-        return target.read(slice(0, size), dtype)
+    def read_into(self, target: memoryview, offset: int) -> int:
+        if hasattr(os, "preadv"):  # It lets threads read side by side, but Windows lacks it.
+            return os.preadv(self._file.fileno(), [target], offset)
+        with self._position:
+            self._file.seek(offset)
+            return self._file.readinto(target)
 
     def close(self) -> None:
         self._file.close()
+
+
+class FileBuffer:
+    """Room for one upload in the spool's file, from `start` on."""
+
+    def __init__(self, file: _SpoolFile, start: int) -> None:
+        self._file = file
+        self._start = start
+
+    def write(self, offset: int, chunk: memoryview) -> None:
+        self._file.write(self._start + offset, chunk)
+
+    def read(self, span: slice, dtype: torch.dtype) -> Tensor:
+        size = span.stop - span.start
+        target = self._file.window.buffer if size <= CHUNK_BYTES else MemoryBuffer(size)
+        rest = target._bytes[:size]
+        while rest:
+            if not (count := self._file.read_into(rest, self._start + span.stop - len(rest))):
+                raise OSError("the spool's file is shorter than what was written to it")
+            rest = rest[count:]
+        return target.read(slice(0, size), dtype)
 
 
 Buffer = MemoryBuffer | FileBuffer
@@ -72,25 +91,26 @@ class Spool:
     def __init__(self, directory: Path, size: int, budget: int) -> None:
         self._directory = directory
         self._size = size
-        self._room = budget // size
-        self._window = _Window()
-        self._all: list[Buffer] = []
+        self._room_in_memory = budget // size
+        self._file: _SpoolFile | None = None
+        self._file_bytes = 0
         self._free_memory: list[Buffer] = []
         self._free_files: list[Buffer] = []
 
     def take(self) -> Buffer:
         if free := self._free_memory or self._free_files:
             return free.pop()
-        in_memory = len(self._all) < self._room
-        buffer = (
-            MemoryBuffer(self._size) if in_memory else FileBuffer(self._directory, self._window)
-        )
-        self._all.append(buffer)
-        return buffer
+        if self._room_in_memory:
+            self._room_in_memory -= 1
+            return MemoryBuffer(self._size)
+        self._file = self._file or _SpoolFile(self._directory)
+        start = self._file_bytes
+        self._file_bytes += self._size + -self._size % PAGE_BYTES
+        return FileBuffer(self._file, start)
 
     def give_back(self, buffer: Buffer) -> None:
         (self._free_files if isinstance(buffer, FileBuffer) else self._free_memory).append(buffer)
 
     def close(self) -> None:
-        for buffer in self._all:
-            buffer.close()
+        if self._file:
+            self._file.close()
