@@ -106,7 +106,7 @@ class BroughtCertificate:
     def __init__(self, key_file: Path, chain_file: Path, own: KeyAndChain) -> None:
         self._files = key_file, chain_file
         self._own = own
-        self._changed = self._change_times()
+        self._seen = self._contents()
         self._first = self._configuration()
 
     def credentials(self) -> grpc.ServerCredentials:
@@ -116,16 +116,17 @@ class BroughtCertificate:
         pairs = [read_key_and_chain(*self._files), self._own]
         return grpc.ssl_server_certificate_configuration(pairs)
 
-    def _change_times(self) -> list[int] | None:
+    def _contents(self) -> list[bytes] | None:
+        """No time stamp shows every renewal on every system, and the files are small."""
         try:
-            return [file.stat().st_ctime_ns for file in self._files]
+            return [file.read_bytes() for file in self._files]
         except OSError:
             return None
 
     def _renewal(self) -> grpc.ServerCertificateConfiguration | None:
         """Called by gRPC before each handshake. None keeps the present certificate."""
-        before, self._changed = self._changed, self._change_times()
-        if before == self._changed:
+        before, self._seen = self._seen, self._contents()
+        if before == self._seen:
             return None
         try:
             return self._configuration()
