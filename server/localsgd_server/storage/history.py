@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+from urllib.parse import quote
 
 from localsgd_common.errors import StorageError
 from localsgd_common.files import flush_file, replacing
@@ -158,7 +159,7 @@ class History:
 
     def _connect(self, *, to_write: bool) -> None:
         options = "mode=rwc" if self._is_owner else "mode=rw" if to_write else self._how_to_read()
-        uri = f"{self._path.absolute().as_uri()}?{options}"
+        uri = f"file:{quote(bytes(self._path), safe='')}?{options}"
         database = sqlite3.connect(uri, uri=True, isolation_level=None, check_same_thread=False)
         try:
             if "vfs" in options:
@@ -241,7 +242,7 @@ class History:
 def _inode(path: Path) -> int | None:
     try:
         return path.stat().st_ino
-    except FileNotFoundError:
+    except OSError:
         return None
 
 
@@ -249,5 +250,5 @@ def _written(path: Path) -> int | None:
     """Windows updates this time late, and lets nobody replace a file that is open."""
     try:
         return None if os.name == "nt" else path.stat().st_mtime_ns
-    except FileNotFoundError:
+    except OSError:
         return None
