@@ -16,14 +16,19 @@ class ConnectionLimits(NamedTuple):
 
 
 def connection_limits() -> ConnectionLimits:
-    """Return how many connections each port may hold. The run's storage gets the other files."""
+    """Raise the limit on open files, and return each port's share. Storage gets the rest."""
     files = 4 * MAX_CLIENTS
     if sys.platform != "win32":  # Windows has no such limit on sockets.
         import resource
 
-        allowed, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if allowed != resource.RLIM_INFINITY:
-            files = min(files, allowed)
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if hard != resource.RLIM_INFINITY:
+            files = min(files, hard)
+        if soft != resource.RLIM_INFINITY and soft < files:
+            try:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (files, hard))
+            except (ValueError, OSError):  # macOS may allow less than its hard limit says.
+                files = soft
     # A download over HTTP holds up to two files beside its socket.
     return ConnectionLimits(sites=files * 11 // 16, http=files // 16)
 

@@ -60,10 +60,11 @@ class _Connection(H11Protocol):
             return now > self._drained + STALLED_READER_SECONDS
         return self.awaits_request and now > self._replied + REQUEST_SECONDS
 
-    def data_received(self, data: bytes) -> None:
-        try:
-            super().data_received(data)
-        except Exception:  # uvicorn raises if a body turns out malformed after its reply.
+    def send_400_response(self, msg: str) -> None:
+        if self.cycle is None:
+            super().send_400_response(msg)
+        else:  # A body turned out malformed, and a second reply to its request would raise.
+            self.cycle.disconnected = True
             self.transport.abort()
 
     def on_response_complete(self) -> None:
