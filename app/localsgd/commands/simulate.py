@@ -60,7 +60,7 @@ def simulate(
     from localsgd.simulation import builtin, report, split_rows
 
     shared = DEFAULTS | flags
-    if "round_seconds" in flags:
+    if flags.keys() & {"round_seconds", "local_epochs"}:
         shared["local_steps"] = 1
     if time_limit is not None and not time_limit > 0:
         raise SettingsError(f"--time-limit cannot be {time_limit:g}")
@@ -69,7 +69,8 @@ def simulate(
     for algorithm, steps in itertools.product(*lists):
         values = shared | {"algorithm": algorithm.strip(), "local_steps": steps.strip()}
         settings = parse_settings({"clients": MAX_CLIENTS if by or scripted else 10} | values)
-        period = "timed" if settings.round_seconds else f"H = {settings.local_steps}"
+        period = f"E = {settings.local_epochs}" if settings.local_epochs else f"H = {steps.strip()}"
+        period = "timed" if settings.round_seconds else period
         runs[f"{settings.algorithm}, {period}"] = values
 
     if by and (split or "clients" in flags):

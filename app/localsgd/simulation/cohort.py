@@ -1,19 +1,21 @@
-"""The simulated clients: they answer Starts with the Updates that real ones would send."""
+"""The simulated clients: they drive the same chain of stages as real ones, a group at a time."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from localsgd.simulation.autograd import AutogradStepper
+from localsgd.simulation.batches import batches_for
 from localsgd.simulation.dense import DenseStepper
-from localsgd.simulation.problem import Batches, Problem
-from localsgd.simulation.steppers import AutogradStepper, Stepper, Work
-from localsgd_client.training.optimizers import plain_rate, step_reach
+from localsgd.simulation.problem import Problem
+from localsgd.simulation.stepper import Stepper, Work
+from localsgd_client.training.optimizers import plain_rate
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import allocate, bytes_of
+from localsgd_common.settings import Settings
 from localsgd_common.update.chain import Chain
 from localsgd_common.update.stage import Term
 from localsgd_protos import training_pb2 as pb
@@ -21,126 +23,162 @@ from localsgd_server.learning.diagnostics import Update
 
 
 @dataclass(frozen=True, slots=True)
-class _Row:
-    """The payload of one update."""
-
+class _Payload:
     data: Tensor
 
     def read(self, span: slice, dtype: torch.dtype) -> Tensor:
         return self.data[span].view(dtype)
 
-    def parts(self, start: int, stop: int) -> list[memoryview]:
-        return [bytes_of(self.data)[start:stop]]
+
+class _Client:
+    """One client's stages, and its row of bytes, which is laid out like a snapshot."""
+
+    def __init__(self, index: int, row: Tensor, framings: Framings, published: Tensor) -> None:
+        self.index = index
+        self.chain = Chain(framings)
+        self.report = pb.Report()
+        self.term = Term()
+        self._row, self._framings, self._published = _Payload(row), framings, published
+
+    def begin(self, start: pb.Start) -> None:
+        self.report = pb.Report()
+        self.term = self.chain.begin(start, self._published, self.report, self._pull)
+
+    def send(self, mean_gradient: Tensor | None) -> _Payload:
+        draft = self.chain.send(self._read, mean_gradient)
+        self.term = _SPENT
+        self.report.total_bytes = draft.framing.nbytes
+        if draft.encoded is not None:
+            return _Payload(draft.encoded)
+        for name, vector in draft.sections.items():
+            self._framings.section(name, self._row.data).copy_(vector)
+        return self._row
+
+    def _read(self, start: int, stop: int) -> list[memoryview]:
+        return [bytes_of(self._row.data)[start:stop]]
+
+    def _pull(self) -> Tensor:
+        vector_of = self._framings.layout.parameter_vector
+        return vector_of(self._published) - vector_of(self._row.data)
+
+
+_SPENT = Term()
 
 
 class Cohort:
-    """Times are in units of one step at speed 1."""
+    """All the clients of a simulation. Times are in units of one step at speed 1."""
 
     def __init__(
-        self, problem: Problem, model: nn.Module, framings: Framings, seed: int, batched: bool
+        self,
+        problem: Problem,
+        settings: Settings,
+        model: nn.Module,
+        framings: Framings,
+        published: Tensor,
+        batched: bool,
     ) -> None:
-        layout = self._layout = framings.layout
-        count = len(problem.clients)
-        self.names = [f"client-{index:0{len(str(count - 1))}}" for index in range(count)]
-        self.examples = [len(targets) for _, targets in problem.clients]
+        layout, count = framings.layout, len(problem.clients)
+        self._framings, self._published = framings, published
         self._speeds = problem.speeds or [1.0] * count
-        self._batches = Batches(problem, seed)
-        dense = DenseStepper.for_problem(problem, model, layout) if batched else None
-        self._stepper: Stepper = dense or AutogradStepper(problem, model, layout, batched)
-        self._chains = [Chain(framings) for _ in range(count)]
-        self._framings = framings
+        batches = self._batches = batches_for(problem, settings.seed, bool(settings.local_epochs))
+        dense = DenseStepper.for_problem(problem, model, layout, batches) if batched else None
+        self._stepper: Stepper = dense or AutogradStepper(
+            problem, model, layout, batches, settings.private, batched
+        )
         # A row for each client. One that is never asked is never written, and costs no memory.
-        width = framings.snapshot.nbytes
-        self._data = allocate(count * width).view(count, width)
-        self._payloads = [_Row(row) for row in self._data]
+        self._data = allocate(count * len(published)).view(count, -1)
         self._weights = self._data[:, : layout.vector_bytes].view(layout.working_dtype)
-        tails = self._data[:, layout.nbytes : layout.nbytes + layout.vector_bytes]
-        self._changes = tails.view(layout.working_dtype)
+        self._clients = [_Client(*row, framings, published) for row in enumerate(self._data)]
+        self.names = [f"client-{index:0{len(str(count - 1))}}" for index in range(count)]
+        self.examples = batches.examples
         self.plain_rate = plain_rate(self._stepper.optimizer)
-        self._reach = step_reach(self._stepper.optimizer)
+        self.models = self._stepper.personal_models(published)
+        """Under `private`, each client's model: its own private tensors, and the global rest."""
 
     def restart(self, client: int) -> None:
-        """Lose all that the client knew, as a process without a state folder would."""
-        self._chains[client] = Chain(self._framings)
-        self.reset_optimizer(client)
+        """Lose the optimizer's and the stages' state, as a process without a state folder would."""
+        self._clients[client].chain = Chain(self._framings)
+        self._stepper.restart(client)
 
     def reset_optimizer(self, client: int) -> None:
-        self._stepper.forget(client)
+        """Tell a client that its update was rejected as wild or not finite."""
+        self._clients[client].chain.reject()
+        self._stepper.roll_back(client)
 
     def train(
-        self, starts: Mapping[int, pb.Start], published: Tensor, round_cost: float
+        self, starts: Mapping[int, pb.Start], round_cost: float
     ) -> Iterator[tuple[int, Update | None]]:
         """Yield each client with its update, or with None if the update is not finite."""
         plan = next(iter(starts.values())).plan
-        nbytes = self._framings.change(plan.sections).nbytes
-        for steps, clients in self._groups(sorted(starts), plan):
-            rows = slice(clients[0], clients[-1] + 1)
-            reports = [pb.Report() for _ in clients]
-            origin = self._layout.parameter_vector(published)
-            terms = [
-                self._chains[client].begin(
-                    starts[client],
-                    published,
-                    report,
-                    partial(torch.sub, origin, self._weights[client]),
-                )
-                for client, report in zip(clients, reports, strict=True)
-            ]
-            work = self._prepare(terms, clients, steps, published)
-            corrections = [0.0] * len(clients)
-            if terms[0].shift is not None and work.shift is not None:
-                corrections = work.shift.square().sum(1).tolist()
-            losses = self._stepper.train(work).tolist()
-            finite = torch.linalg.vector_norm(self._weights[rows], dim=1).isfinite().tolist()
-            for client, report, loss, correction, good in zip(
-                clients, reports, losses, corrections, finite, strict=True
-            ):
-                mean_gradient = None if work.mean_gradient is None else self._changes[client]
-                self._chains[client].send(self._payloads[client].parts, mean_gradient)
-                report.total_bytes, report.steps = nbytes, steps
-                report.step_sum, report.plain_sgd = steps * self._reach, self.plain_rate > 0
-                report.correction_norm_squared = correction
-                report.compute_seconds = steps / self._speeds[client]
-                report.metrics.add(name="loss", value=loss)
-                name, payload = self.names[client], self._payloads[client]
-                update = Update(name, self.examples[client], report, payload, round_cost, nbytes)
-                yield client, update if good else None
+        for steps, group in self._groups(sorted(starts), plan):
+            for client in group:
+                client.begin(starts[client.index])
+            for _, alike in itertools.groupby(group, _form_of_term):
+                yield from self._train(list(alike), steps, round_cost)
 
-    def _groups(self, asked: Sequence[int], plan: pb.Plan) -> Iterator[tuple[int, list[int]]]:
-        """Yield runs of neighbours who take the same number of steps on batches of one size."""
-
-        def likeness(placed: tuple[int, int]) -> tuple[int, int, int]:
-            place, client = placed
-            timed = max(1, round(plan.seconds * self._speeds[client]))
-            return (
-                timed if plan.seconds else plan.local_steps,
-                self._batches.size(client),
-                client - place,
-            )
-
-        for (steps, _, _), run in itertools.groupby(enumerate(asked), likeness):
-            clients, size = [client for _, client in run], self._stepper.group_size
+    def _groups(self, asked: Sequence[int], plan: pb.Plan) -> Iterator[tuple[int, list[_Client]]]:
+        """Yield runs of neighbours who take the same number of steps on batches of one shape."""
+        if seconds := plan.seconds:
+            steps = [max(1, round(seconds * speed)) for speed in self._speeds]
+        elif epochs := plan.local_epochs:
+            steps = [epochs * each for each in self._batches.epoch_steps]
+        else:
+            steps = [plan.local_steps] * len(self._clients)
+        shapes, size = self._batches.shapes, self._stepper.group_size
+        runs = itertools.groupby(
+            enumerate(asked), lambda at: (steps[at[1]], shapes[at[1]], at[1] - at[0])
+        )
+        for (count, _, _), run in runs:
+            clients = [self._clients[index] for _, index in run]
             for first in range(0, len(clients), size):
-                yield steps, clients[first : first + size]
+                yield count, clients[first : first + size]
 
-    def _prepare(
-        self, terms: list[Term], clients: list[int], steps: int, published: Tensor
-    ) -> Work:
-        layout, term = self._layout, terms[0]
-        rows, origin = slice(clients[0], clients[-1] + 1), layout.parameter_vector(published)
-        shift = None
+    def _train(
+        self, group: list[_Client], steps: int, round_cost: float
+    ) -> Iterator[tuple[int, Update | None]]:
+        work, shifts = self._prepare(group, steps)
+        losses = self._stepper.train(work).tolist()
+        finite = torch.linalg.vector_norm(work.weights, dim=1).isfinite().tolist()
+        means = [None] * len(group) if work.mean_gradients is None else work.mean_gradients.unbind()
+        for client, loss, shift, mean, good in zip(
+            group, losses, shifts, means, finite, strict=True
+        ):
+            index, report = client.index, client.report
+            payload = client.send(mean)
+            report.correction_norm_squared = shift
+            report.compute_seconds = steps / self._speeds[index]
+            report.metrics.add(name="loss", value=loss)
+            name, examples = self.names[index], self.examples[index]
+            update = Update(name, examples, report, payload, round_cost, report.total_bytes)
+            yield index, update if good else None
+
+    def _prepare(self, group: list[_Client], steps: int) -> tuple[Work, list[float]]:
+        """Load the global model. Return the work, and the squared length of each term's shift."""
+        layout, term = self._framings.layout, group[0].term
+        indices = [client.index for client in group]
+        rows = slice(indices[0], indices[-1] + 1)
+        shift, squares = None, [0.0] * len(group)
+        if term.shift is not None:
+            shift = torch.stack([each.term.shift for each in group if each.term.shift is not None])
+            squares = shift.square().sum(1).tolist()
         if term.proximal:
-            shift = (origin * -term.proximal).expand(len(clients), -1)
-        elif term.shift is not None:
-            shift = torch.stack([each.shift for each in terms if each.shift is not None])
-        self._data[rows, : layout.nbytes] = published[: layout.nbytes]
-        return Work(
-            clients,
+            anchoring = layout.parameter_vector(self._published) * -term.proximal
+            shift = anchoring.expand(len(group), -1) if shift is None else shift.add_(anchoring)
+        self._data[rows, : layout.nbytes] = self._published[: layout.nbytes]
+        weights = self._weights[rows]
+        work = Work(
+            indices,
+            [client.report for client in group],
             self._data[rows],
-            self._weights[rows],
+            weights,
             steps,
-            self._batches.draw(clients, steps),
+            self._batches.draw(indices, steps),
             shift,
             term.proximal,
-            self._changes[rows] if term.wants_mean_gradient else None,
+            torch.empty_like(weights) if term.wants_mean_gradient else None,
         )
+        return work, squares
+
+
+def _form_of_term(client: _Client) -> tuple[bool, float, bool]:
+    return client.term.shift is None, client.term.proximal, client.term.wants_mean_gradient

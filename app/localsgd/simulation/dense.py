@@ -11,8 +11,15 @@ import torch
 from torch import Tensor, fx, nn
 from torch.nn import functional
 
+from localsgd.simulation.batches import Batches
 from localsgd.simulation.problem import Problem
-from localsgd.simulation.steppers import Work, is_stateless, stacked_views
+from localsgd.simulation.stepper import (
+    Stepper,
+    Work,
+    describe_steady_steps,
+    is_stateless,
+    stacked_views,
+)
 from localsgd_common.model.layout import Layout
 
 # A group's weights and batches should stay in the processor's cache from step to step.
@@ -27,7 +34,7 @@ class _Layer:
     relu: bool = False
 
 
-class DenseStepper:
+class DenseStepper(Stepper):
     def __init__(
         self,
         problem: Problem,
@@ -35,6 +42,7 @@ class DenseStepper:
         layers: list[_Layer],
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
+        row_bytes: int,
     ) -> None:
         self._loss, self._layout, self._layers = problem.loss, layout, layers
         self.optimizer = optimizer
@@ -42,35 +50,37 @@ class DenseStepper:
         named = {name: groups[id(each)] for name, each in model.named_parameters()}
         self._rates = {name: float(group["lr"]) for name, group in named.items()}
         self._decays = {name: float(group["weight_decay"]) for name, group in named.items()}
-        batch_bytes = (problem.batch_size or 0) * problem.clients[0][0][0].nbytes
+        batch_bytes = (problem.batch_size or 0) * row_bytes
         self.group_size = max(1, _GROUP_BYTES // (layout.nbytes + batch_bytes))
 
     @classmethod
-    def for_problem(cls, problem: Problem, model: nn.Module, layout: Layout) -> Self | None:
-        """Return None unless the model is a chain of Linear and ReLU that plain SGD trains."""
+    def for_problem(
+        cls, problem: Problem, model: nn.Module, layout: Layout, batches: Batches
+    ) -> Self | None:
+        """Return None unless the model is a chain of Linear and ReLU under SGD at steady rates."""
+        if problem.scheduler:
+            return None
+        inputs, targets = batches.sample
         optimizer = problem.optimizer(model)
         stepped = [group["lr"] > 0 for group in optimizer.param_groups for _ in group["params"]]
-        layers = _find_layers(model, flat=problem.clients[0][0].dim() == 2)
+        layers = _find_layers(model, flat=inputs.dim() == 2)
         names = sorted(name for each in layers for name in (each.weight, each.bias) if name)
         plain = is_stateless(optimizer) and sum(stepped) == len(layout.slots)
         if not plain or names != [slot.name for slot in layout.parameters]:
             return None
-        inputs, targets = (part[:2] for part in problem.clients[0])
         try:
             torch.func.vmap(problem.loss)(model(inputs).detach()[None], targets[None])
         except RuntimeError:  # The loss branches on its values.
             return None
-        return cls(problem, layout, layers, model, optimizer)
-
-    def forget(self, client: int) -> None:
-        """Plain SGD has no state."""
+        return cls(problem, layout, layers, model, optimizer, inputs[0].nbytes)
 
     def train(self, work: Work) -> Tensor:
         starts = stacked_views(self._layout, work.weights)
         weights = {n: v.clone(memory_format=torch.contiguous_format) for n, v in starts.items()}
         shifts = {} if work.shift is None else stacked_views(self._layout, work.shift)
-        wanted = work.mean_gradient is not None
-        visited = {n: torch.zeros_like(w) for n, w in weights.items() if wanted and self._decays[n]}
+        wanted = work.mean_gradients is not None
+        decays = {name: decay + work.proximal for name, decay in self._decays.items()}
+        visited = {n: torch.zeros_like(w) for n, w in weights.items() if wanted and decays[n]}
         losses = []
         for inputs, targets in work.batches:
             for name, total in visited.items():
@@ -78,17 +88,18 @@ class DenseStepper:
             losses.append(self._step(weights, inputs.flatten(2), targets, work.proximal))
             for name, shift in shifts.items():
                 weights[name].sub_(shift, alpha=self._rates[name])
-        if work.mean_gradient is not None:
+        if work.mean_gradients is not None:
             # The steps add up to the distance moved, which gives the gradients' sum.
-            for name, mean in stacked_views(self._layout, work.mean_gradient).items():
+            for name, mean in stacked_views(self._layout, work.mean_gradients).items():
                 torch.sub(starts[name], weights[name], out=mean)
                 mean /= self._rates[name] * work.steps
                 if name in shifts:
                     mean -= shifts[name]
                 if name in visited:
-                    mean.sub_(visited[name], alpha=self._decays[name] / work.steps)
+                    mean.sub_(visited[name], alpha=decays[name] / work.steps)
         for name, trained in weights.items():
             starts[name].copy_(trained)
+        describe_steady_steps(self.optimizer, work)
         return torch.stack(losses).mean(0)
 
     def _step(

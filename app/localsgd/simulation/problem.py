@@ -1,19 +1,19 @@
 """What a simulation trains, and on whose data."""
 
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, Literal
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
 
 from localsgd_common.errors import DataError, SettingsError
 
 Batch = tuple[Tensor, Tensor]
-
-_STEPS_PER_DRAW = 256
+ClientData = Batch | Dataset[Any] | DataLoader[Any]
+Scorer = Callable[[nn.Module], Mapping[str, float]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,74 +24,34 @@ class Problem:
     """Builds the model, under the run's seed."""
     loss: Callable[[Tensor, Tensor], Tensor]
     """From a batch's outputs and targets to one number."""
-    optimizer: Callable[[nn.Module], torch.optim.Optimizer]
+    optimizer: Callable[[nn.Module], Optimizer]
     """Builds one client's optimizer."""
-    clients: Sequence[Batch]
-    """Each client's inputs and targets."""
+    clients: Sequence[ClientData]
+    """Each client's inputs and targets: as two tensors, a data set of pairs, or a loader."""
     batch_size: int | None = 32
-    """Rows drawn, with replacement, for each step. None takes all of a client's rows."""
-    evaluate: Callable[[nn.Module], Mapping[str, float]] | None = None
-    """Scores the global model."""
+    """Rows drawn, with replacement, for each step. None takes them all. A loader has its own."""
+    scheduler: Callable[[Optimizer], LRScheduler] | None = None
+    """Builds one client's learning-rate schedule."""
+    scheduler_interval: Literal["step", "epoch"] = "step"
+    """Whether the schedule advances after each step, or after each pass over the client's data."""
+    evaluate: Scorer | Sequence[Scorer] | None = None
+    """Scores the global model. With one for each client, their scores are averaged by examples."""
     speeds: Sequence[float] | None = None
     """Each client's steps per unit of time. Default: 1."""
 
     def __post_init__(self) -> None:
-        if isinstance(self.model, nn.Module):
-            raise SettingsError("`model` must be a function that builds the model, not a model")
+        for name in ("model", "optimizer", "scheduler"):
+            if isinstance(getattr(self, name), nn.Module | Optimizer | LRScheduler):
+                raise SettingsError(f"`{name}` must be a function that builds the {name}")
+        if isinstance(self.clients, Dataset | DataLoader):
+            raise DataError("`clients` must be a list, with a data set or a loader for each client")
         if not self.clients:
             raise DataError("the problem has no clients")
-        for index, (inputs, targets) in enumerate(self.clients):
-            if len(inputs) != len(targets) or len(inputs) == 0:
-                raise DataError(
-                    f"client {index} has {len(inputs)} inputs and {len(targets)} targets"
-                )
-            if (row := _row_form(inputs, targets)) != (first := _row_form(*self.clients[0])):
-                raise DataError(f"client {index} has rows of {row}, but client 0 of {first}")
         if self.batch_size is not None and self.batch_size < 1:
             raise SettingsError(f"`batch_size` cannot be {self.batch_size}")
+        if self.scheduler_interval not in ("step", "epoch"):
+            raise SettingsError('`scheduler_interval` must be "step" or "epoch"')
+        if isinstance(self.evaluate, Sequence) and len(self.evaluate) != len(self.clients):
+            raise SettingsError("`evaluate` must be one function, or one for each client")
         if self.speeds and (len(self.speeds) != len(self.clients) or not min(self.speeds) > 0):
             raise SettingsError("`speeds` needs one positive number for each client")
-
-
-def _row_form(inputs: Tensor, targets: Tensor) -> str:
-    return " and ".join(f"{part.dtype}{list(part.shape[1:])}" for part in (inputs, targets))
-
-
-class Batches:
-    """Draws batches for several clients at once. A client's draws depend on nobody else's."""
-
-    def __init__(self, problem: Problem, seed: int) -> None:
-        self._size = problem.batch_size
-        self._inputs = torch.cat([inputs for inputs, _ in problem.clients])
-        self._targets = torch.cat([targets for _, targets in problem.clients])
-        self._counts = [len(targets) for _, targets in problem.clients]
-        self._starts = np.cumsum([0, *self._counts]).tolist()
-        self._random = [np.random.default_rng([seed, index]) for index in range(len(self._counts))]
-
-    def size(self, client: int) -> int:
-        return self._size or self._counts[client]
-
-    def draw(self, clients: Sequence[int], steps: int) -> Iterator[Batch]:
-        """Yield a batch for each step, stacked over `clients`, whose sizes must be equal."""
-        starts = np.array([self._starts[client] for client in clients])[:, None]
-        if self._size is None:
-            yield from itertools.repeat(self._all_rows(clients, starts), steps)
-            return
-        counts = np.array([self._counts[client] for client in clients])[:, None]
-        for done in range(0, steps, _STEPS_PER_DRAW):
-            shape = (min(_STEPS_PER_DRAW, steps - done), self._size)
-            shares = np.stack([self._random[client].random(shape) for client in clients], axis=1)
-            for rows in torch.from_numpy((shares * counts).astype(np.int64) + starts):
-                yield self._take(rows)
-
-    def _all_rows(self, clients: Sequence[int], starts: NDArray[np.int64]) -> Batch:
-        shape = (len(clients), self._counts[clients[0]])
-        if clients[-1] - clients[0] >= len(clients):
-            return self._take(torch.from_numpy(starts + np.arange(shape[1])))
-        span = slice(self._starts[clients[0]], self._starts[clients[-1] + 1])
-        return self._inputs[span].unflatten(0, shape), self._targets[span].unflatten(0, shape)
-
-    def _take(self, rows: Tensor) -> Batch:
-        flat = rows.view(-1)
-        inputs, targets = self._inputs.index_select(0, flat), self._targets.index_select(0, flat)
-        return inputs.unflatten(0, rows.shape), targets.unflatten(0, rows.shape)

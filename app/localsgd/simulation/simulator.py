@@ -10,14 +10,14 @@ import torch
 from torch import nn
 
 from localsgd.simulation.cohort import Cohort
-from localsgd.simulation.problem import Problem
-from localsgd.simulation.steppers import bind
+from localsgd.simulation.problem import Problem, Scorer
+from localsgd.simulation.stepper import bind
 from localsgd_client.model.weights import Weights
 from localsgd_common.errors import ModelError, RunFailedError, SettingsError
 from localsgd_common.model.layout import FROZEN, allocate
 from localsgd_common.settings import Settings, parse_settings
 from localsgd_common.status import RoundRecord
-from localsgd_server.learning.diagnostics import Update
+from localsgd_server.learning.diagnostics import Update, weighted_means
 from localsgd_server.learning.learner import CustomParts, Learner, framings_for
 from localsgd_server.run.evaluation import metric_sign
 from localsgd_server.run.round import Ask, Close, Fail, Rounds
@@ -43,6 +43,8 @@ class Result:
     points: list[Point] = field(default_factory=list)
     failure: str | None = None
     """Why the run ended early, if it diverged."""
+    client_models: list[nn.Module] = field(default_factory=list)
+    """Under `private`, the global model with each client's own private tensors."""
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -71,7 +73,7 @@ class Simulation:
         self._random = torch.Generator().manual_seed(settings.seed).get_state()
         with self._own_randomness():
             model = problem.model()
-            layout = Weights(model, private=()).layout
+            layout = Weights(model, settings.private).layout
             if not layout.uniform or next(model.parameters()).device.type != "cpu":
                 raise ModelError("the simulator needs a float32 or float64 model on the CPU")
             framings = framings_for(layout, settings)
@@ -80,9 +82,9 @@ class Simulation:
             for slot in layout.slots:
                 if slot.kind != FROZEN:
                     slot.view(published).copy_(tensors[slot.name])
-            cohort = self._cohort = Cohort(problem, model, framings, settings.seed, batched)
+            cohort = self._cohort = Cohort(problem, settings, model, framings, published, batched)
         bind(model, layout, published)
-        self.result = Result(settings, round_cost, model)
+        self.result = Result(settings, round_cost, model, client_models=cohort.models)
         self._now = 0.0
         self._indices = {name: index for index, name in enumerate(cohort.names)}
         self._rounds = Rounds(settings)
@@ -129,7 +131,7 @@ class Simulation:
         updates, began = {}, self._now
         if not starts:
             return {}
-        for client, update in self._cohort.train(starts, self._published, self.result.round_cost):
+        for client, update in self._cohort.train(starts, self.result.round_cost):
             name = self._cohort.names[client]
             if update is None:
                 self._rounds.reject(name, "it holds NaN or infinity", self._now)
@@ -145,9 +147,17 @@ class Simulation:
         every, evaluate = self.settings.evaluate_every, self._problem.evaluate
         if evaluate is None or not (round == self.settings.rounds or (every and not round % every)):
             return {}
-        with torch.no_grad():
-            found = evaluate(self.result.model.eval())
-        return {name: float(value) for name, value in found.items()}
+        model, personal, examples = (
+            self.result.model,
+            self.result.client_models,
+            self._cohort.examples,
+        )
+        if callable(evaluate) and not personal:
+            return _score(evaluate, model)
+        scorers = [evaluate] * len(examples) if callable(evaluate) else evaluate
+        scores = list(map(_score, scorers, personal or [model] * len(examples)))
+        means = weighted_means(scores, examples)
+        return {name: math.nan if mean is None else mean for name, mean in means.items()}
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -194,6 +204,11 @@ def simulate(
     return result
 
 
+@torch.no_grad()
+def _score(scorer: Scorer, model: nn.Module) -> dict[str, float]:
+    return {name: float(value) for name, value in scorer(model.eval()).items()}
+
+
 def _check(problem: Problem, settings: Settings, round_cost: float) -> None:
     if not 0 <= round_cost < math.inf:
         raise SettingsError(f"`round_cost` cannot be {round_cost}")
@@ -203,6 +218,6 @@ def _check(problem: Problem, settings: Settings, round_cost: float) -> None:
         )
     if settings.stop_at is not None and problem.evaluate is None:
         raise SettingsError("`stop_at` needs a problem with `evaluate`")
-    for name in ("compression", "private", "init", "patience", "round_timeout"):
+    for name in ("init", "patience", "round_timeout"):
         if getattr(settings, name) != Settings.model_fields[name].default:
             raise SettingsError(f"the simulator does not model `{name}`")

@@ -122,7 +122,7 @@ def test_a_run_that_diverges_says_so():
         ({"optimizer": lambda m: torch.optim.LBFGS(m.parameters())}, {}, ModelError, "LBFGS"),
         ({"speeds": [1, 2]}, {}, SettingsError, "each client"),
         ({}, {"local_step": 3}, SettingsError, "did you mean `local_steps`"),
-        ({}, {"compression": "int8"}, SettingsError, "does not model"),
+        ({}, {"patience": 3}, SettingsError, "does not model"),
         ({}, {"round_cost": -1}, SettingsError, "round_cost"),
     ],
 )

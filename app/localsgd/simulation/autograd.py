@@ -1,0 +1,197 @@
+"""Local steps for a group of simulated clients, with any model, optimizer and schedule."""
+
+import copy
+import logging
+import warnings
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from localsgd.simulation.batches import Batches
+from localsgd.simulation.problem import Problem
+from localsgd.simulation.stepper import (
+    Stepper,
+    Work,
+    bind,
+    describe_steady_steps,
+    is_stateless,
+    stacked_views,
+)
+from localsgd_client.model.tensors import find_tensors
+from localsgd_client.training.local_state import LocalState
+from localsgd_client.training.optimizers import plain_rate, step_reach
+from localsgd_common.errors import ModelError
+from localsgd_common.model.layout import FROZEN, PARAMETER, Layout
+from localsgd_protos import training_pb2 as pb
+
+_GROUP_BYTES = 16 << 20
+_log = logging.getLogger("localsgd")
+
+
+class _Trainee:
+    """One client's copy of the model, with its optimizer and its schedule."""
+
+    def __init__(
+        self, problem: Problem, model: nn.Module, private: Sequence[str], epoch_steps: int
+    ) -> None:
+        frozen = {id(each): each for each in model.parameters() if not each.requires_grad}
+        self.model = copy.deepcopy(model, memo=frozen).train()
+        self.optimizer = problem.optimizer(self.model)
+        entries = find_tensors(self.model, private)[1] if private else []
+        self.private = [entry.tensor for entry in entries if entry.tensor.requires_grad]
+        self.local = LocalState([self.optimizer], entries)
+        self._scheduler = problem.scheduler(self.optimizer) if problem.scheduler else None
+        self._interval = epoch_steps if problem.scheduler_interval == "epoch" else 1
+        self._steps = 0
+
+    def step(self, report: pb.Report) -> None:
+        if self._scheduler:
+            report.plain_sgd = plain_rate(self.optimizer) > 0 and (
+                report.plain_sgd or not report.steps
+            )
+            report.steps += 1
+            report.step_sum += step_reach(self.optimizer)
+        self.optimizer.step()
+        for parameter in self.private:
+            parameter.grad = None
+        self._steps += 1
+        if self._scheduler and self._steps % self._interval == 0:
+            self._scheduler.step()
+
+
+class AutogradStepper(Stepper):
+    """Each client has its own optimizer. Gradients come from one `vmap` where the model allows."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        model: nn.Module,
+        layout: Layout,
+        batches: Batches,
+        private: Sequence[str],
+        batched: bool,
+    ) -> None:
+        self._problem, self._model, self._layout = problem, model, layout
+        self._batches, self._private = batches, private
+        self._trainees: dict[int, _Trainee] = {}
+        self._published: Tensor | None = None
+        grouped = batched and not private and len(problem.clients) > 1 and self._can_vmap()
+        self.group_size = max(1, _GROUP_BYTES // layout.nbytes) if grouped else 1
+        self._stack = _Trainee(problem, model, private, 1)
+        """Stands for a whole group, where no client needs an optimizer of its own."""
+        self.optimizer = self._stack.optimizer
+        if isinstance(self.optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+            raise ModelError(f"the simulator cannot step {type(self.optimizer).__name__}")
+
+    def restart(self, client: int) -> None:
+        if trainee := self._trainees.get(client):
+            trainee.local.mark()
+            trainee.local.roll_back()
+
+    def roll_back(self, client: int) -> None:
+        if trainee := self._trainees.get(client):
+            trainee.local.roll_back()
+
+    def personal_models(self, published: Tensor) -> list[nn.Module]:
+        if not self._private:
+            return []
+        self._published = published
+        models = [self._trainee(client).model for client in range(len(self._problem.clients))]
+        for model in models:
+            bind(model.eval(), self._layout, published)
+        return models
+
+    def train(self, work: Work) -> Tensor:
+        gradients = torch.zeros_like(work.weights)
+        weights = stacked_views(self._layout, work.weights)
+        slopes = stacked_views(self._layout, gradients)
+        together = len(work.clients) > 1
+        if together:
+            weights = {name: view.detach().requires_grad_() for name, view in weights.items()}
+        if together and is_stateless(self.optimizer) and not self._problem.scheduler:
+            trainees = [self._stack]
+            for name, parameter in self._trained(self._stack.model):
+                parameter.data, parameter.grad = weights[name].data, slopes[name]
+        else:
+            trainees = [self._attach(work, row, slopes) for row in range(len(work.clients))]
+
+        total = torch.zeros(len(work.clients), dtype=torch.float64)
+        if work.mean_gradients is not None:
+            work.mean_gradients.zero_()
+        for inputs, targets in work.batches:
+            gradients.zero_()
+            if together:
+                losses = self._stacked_losses(weights, inputs, targets)
+                found = torch.autograd.grad(losses.sum(), [*weights.values()], allow_unused=True)
+                for view, slope in zip(slopes.values(), found, strict=True):
+                    if slope is not None:
+                        view.add_(slope)
+            else:
+                losses = self._problem.loss(trainees[0].model(inputs[0]), targets[0])
+                losses.backward()
+            total += losses.detach()
+            if work.mean_gradients is not None:
+                work.mean_gradients.add_(gradients, alpha=1 / work.steps)
+            if work.shift is not None:
+                gradients += work.shift
+            if work.proximal:
+                gradients.add_(work.weights, alpha=work.proximal)
+            for trainee, report in zip(trainees, work.reports, strict=False):
+                trainee.step(report)
+        for trainee in trainees:
+            trainee.model.zero_grad()
+            if self._published is not None:
+                bind(trainee.model.eval(), self._layout, self._published)
+        if not self._problem.scheduler:
+            describe_steady_steps(self.optimizer, work)
+        return total / work.steps
+
+    def _trained(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:
+        return [(slot.name, model.get_parameter(slot.name)) for slot in self._layout.parameters]
+
+    def _trainee(self, client: int) -> _Trainee:
+        if client not in self._trainees:
+            epoch_steps = self._batches.epoch_steps[client]
+            self._trainees[client] = _Trainee(
+                self._problem, self._model, self._private, epoch_steps
+            )
+        return self._trainees[client]
+
+    def _attach(self, work: Work, row: int, slopes: dict[str, Tensor]) -> _Trainee:
+        """Return a client's trainee, whose shared tensors and their gradients are now this row."""
+        trainee = self._trainee(work.clients[row])
+        bind(trainee.model, self._layout, work.data[row])
+        for name, parameter in self._trained(trainee.model):
+            parameter.grad = slopes[name][row]
+        if self._private:
+            trainee.model.train()
+            trainee.local.mark()
+        return trainee
+
+    def _stacked_losses(
+        self, weights: dict[str, Tensor], inputs: Tensor, targets: Tensor
+    ) -> Tensor:
+        def loss(own: dict[str, Tensor], x: Tensor, y: Tensor) -> Tensor:
+            return self._problem.loss(torch.func.functional_call(self._model, own, (x,)), y)
+
+        self._model.train()
+        losses: Tensor = torch.func.vmap(loss, randomness="different")(weights, inputs, targets)
+        return losses
+
+    def _can_vmap(self) -> bool:
+        if any(slot.kind not in (PARAMETER, FROZEN) for slot in self._layout.slots):
+            return False
+
+        def twice(tensor: Tensor) -> Tensor:
+            return torch.stack([tensor.detach()] * 2)
+
+        weights = {name: twice(each).requires_grad_() for name, each in self._trained(self._model)}
+        inputs, targets = self._batches.sample
+        try:
+            with warnings.catch_warnings(action="error"):  # vmap warns where it would only loop.
+                self._stacked_losses(weights, twice(inputs), twice(targets)).sum().backward()
+        except (RuntimeError, UserWarning) as error:
+            _log.debug("simulating clients one at a time, since vmap says: %s", error)
+            return False
+        return True
