@@ -12,7 +12,7 @@ from torch import Tensor
 
 from localsgd_client.training.metrics import mean_of, read_metrics
 from localsgd_common.errors import SettingsError
-from localsgd_common.status import Evaluation, RoundRecord, Status
+from localsgd_common.status import RoundRecord, Status
 from localsgd_server.federation.host import serve
 from localsgd_server.learning.aggregates import Aggregate
 from localsgd_server.learning.diagnostics import as_metrics
@@ -69,19 +69,20 @@ def coordinate(
     parts = CustomParts(
         _checked(aggregate) if callable(aggregate) else None, outer if callable(outer) else None
     )
-    if parts.outer and settings.get("algorithm") == "auto":
-        raise SettingsError('`algorithm = "auto"` chooses `outer` itself')
     calls: queue.SimpleQueue[tuple[Round, Future[Any]] | None] = queue.SimpleQueue()
     loop, suspend = asyncio.new_event_loop(), asyncio.Event()
 
-    async def after_round(coordinator: Coordinator, record: RoundRecord) -> None:
+    async def after_round(coordinator: Coordinator, record: RoundRecord) -> bool:
         round, answer = Round(coordinator, record), Future[Any]()
         calls.put((round, answer))
-        if metrics := await asyncio.wrap_future(answer):
-            central = Evaluation(round=record.round, metrics=metrics, clients={}, worst={})
-            await coordinator.score(coordinator.scoreboard.merged(central))
-        if round.stop_reason and not coordinator.rounds.final:
+        if (metrics := await asyncio.wrap_future(answer)) is None:
+            return False  # The callback raised, or was never called.
+        if metrics:
+            board = coordinator.results.scoreboard
+            await coordinator.score(board.from_coordinator(record.round, metrics))
+        if round.stop_reason and not coordinator.training_is_over:
             coordinator.stop(round.stop_reason)
+        return True
 
     async def main() -> Status:
         async with serve(Path(dir), settings, parts, after_round if on_round else None) as served:

@@ -77,6 +77,8 @@ class Evaluation(BaseModel):
     metrics: Metrics = Field(description="The weighted mean over clients, and central metrics.")
     clients: dict[str, Metrics]
     worst: dict[str, WorstClient] = Field(description="The worst client, by metric.")
+    absent: list[str] = Field(default=[], description="Sites that evaluate, but did not this time.")
+    central: list[str] = Field(default=[], description="The metrics that `on_round` gave.")
     sites: int = Field(default=0, description="How many sites the run had then; 0 if not recorded.")
 
 

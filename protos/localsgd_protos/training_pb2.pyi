@@ -248,7 +248,7 @@ class Metric(_message.Message):
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("ticket", "upload_id", "total_bytes", "first_chunk", "steps", "step_sum", "plain_sgd", "control_lost", "correction_norm_squared", "compute_seconds", "download_seconds", "metrics", "evaluation", "evaluation_examples", "peak_rate", "effort", "gradient_scale")
+    __slots__ = ("ticket", "upload_id", "total_bytes", "first_chunk", "steps", "step_sum", "plain_sgd", "control_lost", "correction_norm_squared", "compute_seconds", "download_seconds", "metrics", "evaluation", "evaluation_examples", "peak_rate", "effort", "gradient_scale", "idle")
     TICKET_FIELD_NUMBER: _ClassVar[int]
     UPLOAD_ID_FIELD_NUMBER: _ClassVar[int]
     TOTAL_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -266,6 +266,7 @@ class Report(_message.Message):
     PEAK_RATE_FIELD_NUMBER: _ClassVar[int]
     EFFORT_FIELD_NUMBER: _ClassVar[int]
     GRADIENT_SCALE_FIELD_NUMBER: _ClassVar[int]
+    IDLE_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     upload_id: int
     total_bytes: int
@@ -283,7 +284,8 @@ class Report(_message.Message):
     peak_rate: float
     effort: float
     gradient_scale: float
-    def __init__(self, ticket: _Optional[int] = ..., upload_id: _Optional[int] = ..., total_bytes: _Optional[int] = ..., first_chunk: _Optional[int] = ..., steps: _Optional[int] = ..., step_sum: _Optional[float] = ..., plain_sgd: bool = ..., control_lost: bool = ..., correction_norm_squared: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation_examples: _Optional[int] = ..., peak_rate: _Optional[float] = ..., effort: _Optional[float] = ..., gradient_scale: _Optional[float] = ...) -> None: ...
+    idle: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, ticket: _Optional[int] = ..., upload_id: _Optional[int] = ..., total_bytes: _Optional[int] = ..., first_chunk: _Optional[int] = ..., steps: _Optional[int] = ..., step_sum: _Optional[float] = ..., plain_sgd: bool = ..., control_lost: bool = ..., correction_norm_squared: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation_examples: _Optional[int] = ..., peak_rate: _Optional[float] = ..., effort: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., idle: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Rejected(_message.Message):
     __slots__ = ("upload_id", "reason", "diverged")

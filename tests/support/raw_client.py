@@ -61,8 +61,8 @@ class RawClient:
         self._outbox.put(pb.ClientMessage(**fields).SerializeToString())
 
     def next(self):
-        """Skip heartbeats, which are empty."""
-        return next(message for message in self._call if message.ByteSize())
+        """Skip heartbeats, which are empty or say why the run waits."""
+        return next(m for m in self._call if m.ByteSize() and not m.HasField("waiting"))
 
     def expect(self, kind):
         message = self.next()

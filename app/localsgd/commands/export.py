@@ -1,10 +1,19 @@
 """`localsgd export`."""
 
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 
-def export(*, dir: Path = Path("run"), out: Path = Path("model.safetensors")) -> None:
-    """Write the last committed model of a live or stopped run, as safetensors.
+def export(
+    *,
+    dir: Path = Path("run"),
+    out: Path = Path("model.safetensors"),
+    round: int | None = None,
+    trained_only: Annotated[bool, Parameter(negative=())] = False,
+) -> None:
+    """Write a committed model of a live or stopped run, as safetensors.
 
     Parameters
     ----------
@@ -12,7 +21,13 @@ def export(*, dir: Path = Path("run"), out: Path = Path("model.safetensors")) ->
         The run folder.
     out
         The file to write.
+    round
+        Take the latest kept round at or before this one. Default: the last.
+    trained_only
+        Leave out frozen weights, such as the base under an adapter.
     """
     from localsgd_server.storage.models import export_model
 
-    print(f"Wrote the model after round {export_model(dir, out)} to {out}")
+    labels = export_model(dir, out, round, trained_only=trained_only)
+    lacking = f", which went without {', '.join(labels.absent)}," if labels.absent else ""
+    print(f"Wrote the model after round {labels.round}{lacking} to {out}")

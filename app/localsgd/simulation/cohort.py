@@ -19,7 +19,7 @@ from localsgd_common.settings import Settings
 from localsgd_common.update.chain import Chain
 from localsgd_common.update.stage import Term
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.learning.diagnostics import Update
+from localsgd_server.learning.updates import SquaredLengths, Update
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,7 +149,9 @@ class Cohort:
             report.compute_seconds = steps / self._speeds[index]
             report.metrics.add(name="loss", value=loss)
             name, examples = self.names[index], self.examples[index]
-            update = Update(name, examples, report, payload, round_cost, report.total_bytes)
+            change = self._weights[index] - self._framings.layout.parameter_vector(self._published)
+            lengths, nbytes = SquaredLengths(float(change.dot(change))), report.total_bytes
+            update = Update(name, examples, report, payload, lengths, round_cost, nbytes)
             yield index, update if good else None
 
     def _prepare(self, group: list[_Client], steps: int) -> tuple[Work, list[float]]:

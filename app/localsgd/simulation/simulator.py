@@ -17,10 +17,11 @@ from localsgd_common.errors import ModelError, RunFailedError, SettingsError
 from localsgd_common.model.layout import FROZEN, allocate
 from localsgd_common.settings import Settings, parse_settings
 from localsgd_common.status import RoundRecord
-from localsgd_server.learning.diagnostics import Update, weighted_means
+from localsgd_server.learning.diagnostics import weighted_means
 from localsgd_server.learning.learner import CustomParts, Learner, framings_for
+from localsgd_server.learning.updates import Update
 from localsgd_server.run.evaluation import metric_sign
-from localsgd_server.run.round import Ask, Close, Fail, Rounds
+from localsgd_server.run.round import Ask, Close, Fail, Phase, RoundMachine, Screen
 
 
 @dataclass(frozen=True)
@@ -87,9 +88,10 @@ class Simulation:
         self.result = Result(settings, round_cost, model, client_models=cohort.models)
         self._now = 0.0
         self._indices = {name: index for index, name in enumerate(cohort.names)}
-        self._rounds = Rounds(settings)
+        self._rounds = RoundMachine(settings)
         for name in cohort.names:
             self._rounds.join(name, self._now)
+        self._rounds.decide(self._now)
         self._learner = Learner(settings, framings, published, CustomParts())
         examples = dict(zip(cohort.names, cohort.examples, strict=True))
         self._learner.begin(examples, [cohort.plain_rate])
@@ -101,27 +103,34 @@ class Simulation:
     def step(self, absent: Collection[int] = ()) -> Point:
         """Run one round. The `absent` clients leave as it opens, and are back for the next."""
         rounds, began = self._rounds, self._now
-        asked = rounds.open(self._learner.plan.round, began)
+        asked = rounds.open(Phase.TRAINING, self._learner.plan_round(self.settings).round, began)
         away = [self._cohort.names[client] for client in absent]
         for name in away:
             rounds.leave(name)
         updates: dict[str, Update] = {}
         decision: object = Ask([name for name in asked if name not in away])
         with self._own_randomness():
-            while isinstance(decision, Ask):
-                updates |= self._collect(decision.names)
-                diverged = bool(rounds.rejected)
+            while isinstance(decision, Ask | Screen):
+                if isinstance(decision, Ask):
+                    if decision.diverged:
+                        self._learner.retreat()
+                    updates |= self._collect(decision.names)
+                else:
+                    wild = self._learner.screen([updates[name] for name in decision.names])
+                    for name, reason in wild.items():
+                        rounds.reject(name, reason, self._now, diverged=True)
+                        self._cohort.reset_optimizer(self._indices[name])
                 decision = rounds.decide(self._now)
-                if diverged and isinstance(decision, Ask):
-                    self._learner.retreat()
             if not isinstance(decision, Close):
                 raise RunFailedError(
                     decision.reason if isinstance(decision, Fail) else rounds.reason
                 )
             for name in away:
                 rounds.join(name, self._now)
-            counted = [updates[name] for name in decision.counted]
-            record = self._learner.learn(counted, decision, rounds.roster(), self._now - began)
+            turnout, roster = decision.turnout, rounds.roster.expected()
+            counted = [updates[name] for name in turnout.counted]
+            record = self._learner.learn(counted, turnout, roster, self._now - began, self.settings)
+            rounds.ready()
             point = Point(record, self._now, self._evaluate(record.round))
         self.result.points.append(point)
         return point
@@ -134,12 +143,12 @@ class Simulation:
         for client, update in self._cohort.train(starts, self.result.round_cost):
             name = self._cohort.names[client]
             if update is None:
-                self._rounds.reject(name, "it holds NaN or infinity", self._now)
+                self._rounds.reject(name, "it holds NaN or infinity", self._now, diverged=True)
                 self._cohort.reset_optimizer(client)
                 continue
             arrival = began + update.report.compute_seconds + update.upload_seconds
             self._now = max(self._now, arrival)
-            self._rounds.report(name, arrival)
+            self._rounds.answer(name, arrival)
             updates[name] = update
         return updates
 

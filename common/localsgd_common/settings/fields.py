@@ -247,6 +247,13 @@ class Settings(
         return self.min_clients or (self.clients_per_round or self.clients) // 2 + 1
 
     @property
+    def round_length(self) -> Literal["steps", "auto", "epochs", "seconds"]:
+        """Which setting decides H."""
+        if self.round_seconds or self.local_epochs:
+            return "seconds" if self.round_seconds else "epochs"
+        return "auto" if self.local_steps == "auto" else "steps"
+
+    @property
     def no_code(self) -> bool:
         """Whether the sites are `localsgd client` processes, which train a built-in model."""
         return bool(self.target or self.model)

@@ -24,8 +24,10 @@ def advise(record: RoundRecord, settings: Settings) -> str | None:
     cost = round_cost(record)
     if settings.local_steps != "auto" and not record.missing and cost and cost > record.local_steps:
         remedy = 'Raise `local_steps`, or set it to "auto"'
+        if settings.round_seconds or settings.local_epochs:
+            remedy = f"Raise `{'round_seconds' if settings.round_seconds else 'local_epochs'}`"
         return (
             f"Communication dominates: it takes {cost / (cost + record.local_steps):.0%} of a "
-            f"round. {'Raise `round_seconds`' if settings.round_seconds else remedy}."
+            f"round. {remedy}."
         )
     return None

@@ -5,6 +5,7 @@ docs/algorithms.md explains them. None needs the user's loss, learning rate or k
 
 import math
 import sys
+from collections.abc import Mapping
 
 from pydantic import BaseModel
 
@@ -27,8 +28,8 @@ STALL_SHARE = 0.3
 SMOOTHING = 0.3
 
 
-class Correction(BaseModel):
-    """Control variates stay only while they lower the drift, which is all that they are for."""
+class Strength(BaseModel):
+    """How strongly steps are corrected. Control variates stay only while they lower the drift."""
 
     strength: float = 0.0
     """The share of c − c_m that clients apply. At 0 they only measure c_m."""
@@ -38,43 +39,46 @@ class Correction(BaseModel):
     plain_drift: float = 0.0
     """The drift per local step in the last uncorrected round."""
     plain_rejected: int = 0
-    """Updates rejected in that round, which are not the correction's fault."""
+    """Sites that diverged in that round, which is not the correction's fault."""
 
     @property
     def gain(self) -> float:
         return CONTROL_GAIN if self.strength else 1.0
 
-    def observe(self, record: RoundRecord) -> str | None:
+    def observe(self, record: RoundRecord, diverged: int) -> str | None:
         drift = record.drift / max(1, record.local_steps)
         if self.rest:
             self.rest -= 1
             return None
         if not self.strength:
             self.plain_drift, self.strength = drift, 0.5 if self.failures else 1.0
-            self.plain_rejected = len(record.rejected)
-            return f"correction on at {self.strength:.0%}, to see whether it lowers the drift"
-        if len(record.rejected) > self.plain_rejected:
-            return f"{self.give_up()}: an update was rejected, and may have diverged"
+            self.plain_rejected = diverged
+            return f"{self._share()}: a trial, to see whether it keeps the sites closer together"
+        if diverged > self.plain_rejected:
+            return f"{self.give_up()}: a client diverged, perhaps because of it"
         ratio = drift / self.plain_drift if self.plain_drift else 1.0
-        reason = f"drift is {ratio:.0%} of what it was uncorrected"
+        reason = f"the sites drift apart {ratio:.0%} as much as without it"
         if ratio > FAILS_ABOVE:
             self.strength /= 2
             if ratio > BLOWS_UP_ABOVE or self.strength < WEAKEST_CORRECTION:
                 return f"{self.give_up()}: {reason}"
-            return f"correction down to {self.strength:.0%}: {reason}"
+            return f"{self._share()}: {reason}"
         if ratio < HELPS_BELOW and self.strength < 1:
             self.strength = min(1.0, round(self.strength + 0.2, 3))
-            return f"correction up to {self.strength:.0%}: {reason}"
+            return f"{self._share()}: {reason}"
         return None
 
     def give_up(self) -> str:
         self.strength, self.rest = 0.0, 4 << self.failures
         self.failures += 1
-        return f"correction off for {self.rest} rounds"
+        return f"the correction for unlike data rests for {self.rest} rounds"
+
+    def _share(self) -> str:
+        return f"steps are corrected for the sites' unlike data, at {self.strength:.0%} strength"
 
 
 class Momentum(BaseModel):
-    """Push on while successive mean updates agree, and hold back once they undo each other."""
+    """The outer step: it pushes on while successive mean updates agree, and else holds back."""
 
     momentum: float = MAX_MOMENTUM
     rate: float = 1.0
@@ -86,17 +90,24 @@ class Momentum(BaseModel):
             self.agreement += SMOOTHING * (record.agreement - self.agreement)
         momentum = min(MAX_MOMENTUM, max(0.0, 1.5 * self.agreement))
         rate = max(0.3, 1 + min(0.0, self.agreement))
-        reason = f"successive updates have a mean cosine of {self.agreement:.2f}"
+        course = "mostly point the same way" if self.agreement > 0.3 else "hardly agree"
+        course = "undo each other" if self.agreement < 0 else course
+        reason = f"successive rounds {course} (cosine {self.agreement:.2f})"
         # Momentum and long steps add noise, which the last rounds average out again.
         if (left := (rounds - record.round) / (COOLING_SHARE * rounds)) <= 1:
             momentum, rate = 0.0, 0.8 if left > 0.5 else 0.4
-            reason = "the run is about to end"
+            reason = "the run is about to end, and shorter steps average its noise out"
         # Small changes are not worth making, unless they end the momentum.
         stops = self.momentum > 0 == momentum
         if max(abs(momentum - self.momentum), abs(rate - self.rate)) < 0.2 and not stops:
             return None
         self.momentum, self.rate = round(momentum, 1), round(rate, 1)
-        return f"outer momentum {self.momentum:g} and rate {self.rate:g}: {reason}"
+        return f"{self.describe()}: {reason}"
+
+    def describe(self) -> str:
+        step = "the whole" if self.rate == 1 else f"{self.rate:.0%} of the"
+        push = f"momentum {self.momentum:g}" if self.momentum else "no momentum"
+        return f"the model takes {step} average update, with {push}"
 
     def stop(self) -> None:
         self.momentum, self.agreement = 0.0, min(0.0, self.agreement)
@@ -139,11 +150,11 @@ class Period(BaseModel):
         if self.together >= 3 and most > 1.5 * self.steps:
             self.useful *= 4
             steps = round(min(most, 2 * self.steps))
-            return self._change(steps, "the corrected clients hardly drift")
+            return self._change(steps, "the corrected sites hardly drift apart")
         steps = max(1, round(min(most, math.sqrt(self.useful * self.cost))))
         if max(steps / self.steps, self.steps / steps) < (2 if record.round > 3 else 1.2):
             return None
-        return self._change(steps, f"a round costs {self.cost:,.1f} times as much as a step")
+        return self._change(steps, f"averaging takes as long as {self.cost:,.1f} steps")
 
     def _stalled(self, record: RoundRecord) -> bool:
         if record.correction_strength == 1:
@@ -154,42 +165,67 @@ class Period(BaseModel):
 
     def _change(self, steps: int, reason: str) -> str:
         self.steps, self.cancelling, self.together = steps, 0, 0
-        return f"H = {steps:,}: {reason}"
+        return f"sites take {steps:,} steps a round: {reason}"
 
 
 class Tuner(BaseModel):
     """The current choices. They apply only where a setting says `auto`."""
 
-    correction: Correction = Correction()
+    correction: Strength = Strength()
     outer: Momentum = Momentum()
     period: Period = Period()
     news: str | None = None
     """A decision made since the last round closed, which stands in for this round's."""
+    reasons: dict[str, str] = {}
+    """The last decision of each controller, as a sentence."""
 
-    def observe(self, record: RoundRecord, settings: Settings, algorithm: Algorithm) -> str | None:
-        """Take in a round. Return what changed and why, if anything did."""
-        changes, going_on = [self.news], record.round < settings.rounds
-        longer = False
+    def observe(
+        self, record: RoundRecord, diverged: int, settings: Settings, algorithm: Algorithm
+    ) -> str | None:
+        """Take in a round, in which `diverged` sites did. Return what changed and why."""
+        changes: dict[str, str | None] = {}
+        going_on, longer = record.round < settings.rounds, False
         if settings.local_steps == "auto" and going_on:
-            changes.append(self.period.observe(record))
+            changes["period"] = self.period.observe(record)
             longer = self.period.steps > 2 * record.local_steps
         if algorithm.tuned and going_on and not self.news:
             # Gradients shrink along a round, so a short one's c_m would overcorrect a long one.
             measure_again = longer and not self.correction.strength
             if algorithm.correction == "control" and not measure_again:
-                changes.append(self.correction.observe(record))
-            changes.append(self.outer.observe(record, settings.rounds))
-        self.news = None
-        return "; ".join(filter(None, changes)) or None
+                changes["correction"] = self.correction.observe(record, diverged)
+            changes["outer"] = self.outer.observe(record, settings.rounds)
+        news, self.news = self.news, None
+        return "; ".join(filter(None, [news, self._decide(record.round, changes)])) or None
 
     def forgo_correction(self) -> None:
-        """With BatchNorm, clients' gradients are not those of the model that is evaluated."""
+        """With BatchNorm, sites' gradients are not those of the model that is evaluated."""
         self.correction.rest = sys.maxsize
-        self.news = "no correction: the model uses batch statistics"
+        reason = "the sites' steps are not corrected: the model uses batch statistics"
+        self.news = self._decide(0, {"correction": reason})
 
-    def retreat(self) -> None:
-        """A client diverged, perhaps because of the correction."""
+    def retreat(self, after_round: int) -> None:
+        """Drop momentum and the correction, because a site diverged and is needed again."""
         self.outer.stop()
+        changes = {"outer": f"{self.outer.describe()}: a client diverged"}
         if self.correction.strength:
-            self.news = f"{self.correction.give_up()} and no momentum: a client diverged"
-        self.news = self.news or "no momentum: a client diverged"
+            changes["correction"] = f"{self.correction.give_up()}: a client diverged"
+        news = self._decide(after_round, changes)
+        self.news = self.news or news
+
+    def in_force(self, settings: Settings, algorithm: Algorithm) -> list[str]:
+        """Return one sentence for each choice that is made automatically."""
+        at_first = {}
+        if settings.local_steps == "auto":
+            at_first["period"] = f"Sites take {self.period.steps:,} steps a round, a first guess."
+        if algorithm.tuned:
+            at_first["correction"] = "Steps are not corrected yet, while the drift is measured."
+            at_first["outer"] = f"From the start, {self.outer.describe()}."
+        sentences = {key: self.reasons.get(key, text) for key, text in at_first.items()}
+        if algorithm.tuned and algorithm.correction == "none":
+            sentences["correction"] = "The sites' steps are not corrected: that needs a plain mean."
+        return list(sentences.values())
+
+    def _decide(self, after_round: int, changes: Mapping[str, str | None]) -> str:
+        made = {key: text for key, text in changes.items() if text}
+        self.reasons |= {key: f"From round {after_round + 1}, {t}." for key, t in made.items()}
+        return "; ".join(made.values())

@@ -1,36 +1,27 @@
 """What a round says about the clients: drift, heterogeneity, alignment and where the time went."""
 
+import json
 import math
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 
 from torch import Tensor
 
 from localsgd_common.limits import MAX_LOCAL_STEPS
 from localsgd_common.status import ClientRound, Metrics, RoundRecord
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.learning.global_model import Geometry, Payload
-from localsgd_server.run.round import Close
-
-
-@dataclass(frozen=True)
-class Update:
-    """One client's whole, checked answer to a round."""
-
-    name: str
-    examples: int
-    report: pb.Report
-    payload: Payload
-    upload_seconds: float = 0.0
-    bytes_down: int = 0
+from localsgd_server.learning.combine import Spread
+from localsgd_server.learning.global_model import Applied
+from localsgd_server.learning.updates import Turnout, Update
 
 
 def as_metrics(metrics: Iterable[pb.Metric]) -> Metrics:
     return {each.name: each.value if math.isfinite(each.value) else None for each in metrics}
 
 
-def weighted_means(by_client: Sequence[Metrics], weights: Sequence[float]) -> Metrics:
+def weighted_means(
+    by_client: Sequence[Mapping[str, float | None]], weights: Sequence[float]
+) -> Metrics:
     """Average each metric over the clients that have a finite value for it."""
     sums: dict[str, list[float]] = {}
     for metrics, weight in zip(by_client, weights, strict=True):
@@ -70,20 +61,18 @@ def describe_round(
     plan: pb.Plan,
     updates: Sequence[Update],
     shares: Sequence[float],
-    paces: Sequence[float],
-    geometry: Geometry,
-    close: Close,
+    spread: Spread,
+    applied: Applied,
+    turnout: Turnout,
     seconds: float,
 ) -> RoundRecord:
-    """`paces` bring the clients' changes to the same amount of work, as the fold did."""
+    """Return the history's record of a round that has just been applied."""
     clients = []
-    drift = step_sum = corrections = 0.0
-    combined = geometry.combined_norm_squared
-    for update, share, pace, norm_squared, dot in zip(
-        updates, shares, paces, geometry.norms_squared, geometry.dots, strict=True
-    ):
+    step_sum = corrections = 0.0
+    drift, combined = spread.drift, applied.length_squared
+    by_site = spread.by_site or [(0.0, 0.0)] * len(updates)
+    for update, share, (norm_squared, dot) in zip(updates, shares, by_site, strict=True):
         report = update.report
-        drift += share * max(0.0, pace * pace * norm_squared - 2 * pace * dot + combined)
         step_sum += share * report.step_sum
         corrections += share * report.correction_norm_squared
         transfer = report.download_seconds + update.upload_seconds
@@ -110,19 +99,20 @@ def describe_round(
     biased = heterogeneity is None
     if heterogeneity is None and step_sum and all(update.report.step_sum for update in updates):
         heterogeneity = drift / step_sum / step_sum
-    timed_steps = round(sum(client.weight * client.steps for client in clients))
+    mean_steps = round(sum(client.weight * client.steps for client in clients))
     return RoundRecord(
         round=plan.round,
         finished_at=time.time(),
         seconds=seconds,
-        local_steps=timed_steps if plan.seconds else plan.local_steps,
+        local_steps=mean_steps if plan.seconds or plan.local_epochs else plan.local_steps,
         correction=plan.correction,
         correction_strength=strength,
         outer_momentum=0.0,
         clients=clients,
-        missing=close.missing,
-        rejected=close.rejected,
+        missing=turnout.missing,
+        rejected=turnout.rejected,
         metrics=weighted_means([client.metrics for client in clients], shares),
+        config=json.loads(plan.config) if plan.config else {},
         update_norm=math.sqrt(combined),
         drift=drift,
         heterogeneity=heterogeneity,

@@ -6,247 +6,301 @@ Like the state machine it does no I/O, so the gRPC coordinator and the simulator
 import json
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
+from pydantic import BaseModel
 from torch import Tensor
 
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import Layout
 from localsgd_common.settings import Settings
-from localsgd_common.settings.algorithms import choose_algorithm
+from localsgd_common.settings.algorithms import ALGORITHMS, choose_algorithm
 from localsgd_common.status import RoundRecord
 from localsgd_common.update.codecs import make_codec
-from localsgd_common.update.controls import CONTROLS
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.advice import advise
 from localsgd_server.learning.aggregates import Aggregate, choose_aggregates, clipping_factors
 from localsgd_server.learning.auto import Tuner
-from localsgd_server.learning.controls import Ledger
-from localsgd_server.learning.diagnostics import Update, cosine, describe_round
-from localsgd_server.learning.global_model import GlobalModel
+from localsgd_server.learning.combine import ReadableUpdates
+from localsgd_server.learning.controls import ControlMean, sections_for
+from localsgd_server.learning.diagnostics import cosine, describe_round
+from localsgd_server.learning.global_model import Applied, GlobalModel
+from localsgd_server.learning.guard import RECENT_ROUNDS, Guard
+from localsgd_server.learning.health import BlownUpError, Health, check_outer_step
 from localsgd_server.learning.outer import OuterFactory, choose_outer
-from localsgd_server.run.round import Close
-
-# Rounding slowly parts c from the mean of the c_m, so it is rebuilt now and then.
-REBUILD_EVERY_ROUNDS = 1000
+from localsgd_server.learning.updates import Turnout, Update
 
 
 @dataclass(frozen=True)
 class CustomParts:
-    """A user's own parts, in place of those that the settings name."""
+    """A user's own functions, in place of the parts that the settings name."""
 
     aggregate: Aggregate | None = None
     outer: OuterFactory | None = None
 
+    def names(self) -> list[str]:
+        return [name for name, function in vars(self).items() if function]
+
+
+def sections_of(settings: Settings) -> list[str]:
+    """Return a run's sections. Only a fixed setting decides them, so sites outlast any restart."""
+    return sections_for(ALGORITHMS[settings.algorithm].correction)
+
 
 def framings_for(layout: Layout, settings: Settings) -> Framings:
-    controls = choose_algorithm(settings).correction == "control"
-    return Framings(layout, make_codec(settings.compression, settings.top_k), [CONTROLS] * controls)
+    return Framings(layout, make_codec(settings.compression, settings.top_k), sections_of(settings))
+
+
+class Memory(BaseModel):
+    """All that the learner carries from round to round, apart from tensors."""
+
+    round: int = 0
+    """The last round that has been applied."""
+    steps: int = 0
+    epochs: int = 0
+    rollbacks: int = 0
+    counted: dict[str, tuple[int, int]] = {}
+    """For each site: the last round in which its update counted, and its steps in all of them."""
+    wild: set[str] = set()
+    """Sites whose last update was wild."""
+    controls: ControlMean = ControlMean()
+    tuner: Tuner = Tuner()
+    guard: Guard = Guard()
+    health: Health = Health()
 
 
 class Learner:
-    """Call `begin` or `restore` once, and then `learn` for each round. `plan` is the next round."""
+    """Call `begin` or `restore` once. Then each round is `plan_round`, `screen` and `learn`."""
 
     def __init__(
         self, settings: Settings, framings: Framings, published: Tensor, parts: CustomParts
     ) -> None:
-        self.settings = settings
-        self.algorithm = choose_algorithm(settings)
-        self.parts = parts
+        self.algorithm = choose_algorithm(settings, own_aggregate=bool(parts.aggregate))
         outer = parts.outer or choose_outer(self.algorithm, framings.layout)
         self.model = GlobalModel(framings, published, outer)
-        self.ledger = Ledger()
-        self.tuner = Tuner()
-        self.counted_rounds: dict[str, int] = {}
+        self.memory = Memory()
         self.plan = pb.Plan()
+        """What the open round asks of the sites."""
+        self._settings = settings
+        self._parts = parts
+        self._aggregates = choose_aggregates(settings, parts.aggregate)
         self._last_sample: Tensor | None = None
+        self._model_length = cache(self.model.length)
 
     def begin(self, examples: Mapping[str, int], plain_rates: Sequence[float]) -> None:
-        """Plan round 1 for the clients that have joined."""
-        self.ledger.entries = {name: (self._weight(count), 0) for name, count in examples.items()}
+        """Start a run with the sites that have joined."""
+        weights = {name: self._weight(count) for name, count in examples.items()}
+        self.memory.controls.begin(weights, plain_rates)
         names = (slot.name for slot in self.model.layout.slots)
         if self.algorithm.tuned and any(name.endswith("running_var") for name in names):
-            self.tuner.forgo_correction()
-        self._plan_next(list(examples), plain_rates, lean_scale=0.0)
+            self.memory.tuner.forgo_correction()
+
+    def state(self) -> dict[str, Any]:
+        """Return tensors and JSON values from which `restore` carries on bit for bit."""
+        return self.model.state() | {"memory": self.memory, "last_sample": self._last_sample}
+
+    def restore(self, state: Mapping[str, Any], rollbacks: int) -> bool:
+        """Carry on from `state`. Return whether the run has gone back since it was saved."""
+        self.model.restore(state)
+        self.memory = Memory.model_validate(state["memory"])
+        self._last_sample = state["last_sample"]
+        if went_back := rollbacks != self.memory.rollbacks:
+            # The sites' control variates come from rounds that no longer count.
+            self.memory.rollbacks, self.memory.controls = rollbacks, ControlMean(broken=True)
+        return went_back
+
+    # Planning
+
+    def plan_round(self, settings: Settings) -> pb.Plan:
+        """Plan the next round. The same memory and `settings` always give the same plan."""
+        memory, algorithm, tuner = self.memory, self.algorithm, self.memory.tuner
+        steps, every = settings.local_steps, settings.evaluate_every
+        plan = self.plan = pb.Plan(
+            round=memory.round + 1,
+            rounds=settings.rounds,
+            local_steps=tuner.period.steps if steps == "auto" else steps,
+            local_epochs=settings.local_epochs,
+            seconds=settings.round_seconds,
+            steps_before=memory.steps,
+            epochs_before=memory.epochs,
+            evaluate=every > 0 and memory.round > 0 and memory.round % every == 0,
+            config=json.dumps(settings.config) if settings.config else "",
+            rollbacks=memory.rollbacks,
+            sound_round=memory.health.sound_round,
+            correction="none" if tuner.correction.rest else algorithm.correction,
+            lean_scale=memory.controls.lean_scale,
+        )
+        if plan.correction == "control":
+            plan.control_strength = tuner.correction.strength if algorithm.tuned else 1.0
+            plan.control_gain = tuner.correction.gain if algorithm.tuned else 1.0
+            sampled = bool(settings.clients_per_round)
+            memory.controls.fill_plan(plan, may_be_lean=self._may_be_lean(), sampled=sampled)
+        elif plan.correction != "none":
+            plan.proximal = settings.proximal
+        return plan
 
     def start_for(self, name: str) -> pb.Start:
-        """Return the algorithm's part of the next round's Start for one client."""
-        return pb.Start(
-            plan=self.plan,
-            counted_round=self.counted_rounds.get(name, 0),
-            control_round=self.ledger.control_round(name),
-        )
+        """Return the algorithm's part of the Start that asks one site for the planned round."""
+        round, steps = self.memory.counted.get(name, (0, 0))
+        start = pb.Start(plan=self.plan, counted_round=round, counted_steps=steps)
+        if (control_round := self.memory.controls.round_of(name)) is not None:
+            start.control_round = control_round
+        return start
 
     def retreat(self) -> None:
-        """Make the open round as safe as can be, for clients that are asked again after diverging.
+        """Make the open round as safe as can be, for sites that are asked again after diverging.
 
         What travels stays the same, so answers to the earlier plan still count.
         """
         if self.algorithm.tuned:
-            self.tuner.retreat()
-            self.plan.control_strength = self.outer_momentum = 0.0
+            self.memory.tuner.retreat(self.memory.round)
+            self.plan.control_strength = 0.0
+
+    def _may_be_lean(self) -> bool:
+        """Whether the next model will tell each site Δ − Δ_m exactly, after equal step counts."""
+        algorithm, model = self.algorithm, self.model
+        return (
+            algorithm.lean
+            and self._outer_rates() == (1, 0)
+            and algorithm.outer not in ("adam", "yogi")
+            and not (algorithm.normalise or self.plan.local_epochs or self._parts.names())
+            and model.framings.codec is None
+            and model.layout.uniform
+        )
+
+    def _outer_rates(self) -> tuple[float, float]:
+        """Return the outer learning rate and momentum."""
+        algorithm, tuned = self.algorithm, self.memory.tuner.outer
+        if algorithm.tuned:
+            return algorithm.outer_lr * tuned.rate, tuned.momentum
+        return algorithm.outer_lr, algorithm.outer_momentum
+
+    # Judging
+
+    def screen(self, updates: Sequence[Update]) -> dict[str, str]:
+        """Return the senders of wild updates, which must not count, each with the reason."""
+        if not self._settings.guard:
+            return {}
+        memory, newcomers, returning = self.memory, set(), set()
+        for update in updates:
+            last_round = memory.counted.get(update.name, (0, 0))[0]
+            away = last_round <= memory.round - RECENT_ROUNDS or update.report.control_lost
+            if not last_round:
+                newcomers.add(update.name)
+            elif away and update.name not in memory.wild:
+                returning.add(update.name)
+        wild = memory.guard.find_wild(updates, newcomers, returning, self._model_length)
+        memory.wild.update(wild)
+        return wild
+
+    def check_evaluations(self, reports: Iterable[pb.Report]) -> None:
+        """Raise `BlownUpError` if the sites' evaluations show that the model has diverged."""
+        if self._settings.guard:
+            self.memory.health.observe_evaluation(reports)
+
+    # Learning
 
     def learn(
-        self, updates: Sequence[Update], close: Close, roster: Sequence[str], seconds: float
+        self,
+        updates: Sequence[Update],
+        turnout: Turnout,
+        roster: Collection[str],
+        seconds: float,
+        settings: Settings,
     ) -> RoundRecord:
-        """Fold a round's updates, which are in name order, and plan the next for `roster`."""
-        plan, model = self.plan, self.model
-        payloads = [update.payload for update in updates]
-        framing = model.framings.change(plan.sections)
-        weights = [self._weight(update.examples) for update in updates]
-        total = sum(weights)
-        shares = [weight / total for weight in weights]
-        dtype = model.layout.working_dtype
-        if model.outer and not self.parts.outer:
-            model.outer.param_groups[0].update(lr=self.outer_lr, momentum=self.outer_momentum)
-        paces = self._paces(updates, shares)
-        geometry = model.fold(
-            payloads,
-            framing,
-            torch.tensor(shares, dtype=dtype),
-            self._scales(updates, paces),
-            choose_aggregates(self.settings, self.parts.aggregate),
-            self.outer_lr,
-            sample=self.algorithm.tuned or self.settings.local_steps == "auto",
-        )
-        if plan.correction == "control":
-            self._track_controls(updates, weights)
-            self.ledger.audit(roster, [*close.missing, *close.rejected])
-        else:
-            self.ledger = Ledger(broken=True)
-        model.publish(framing)
-        self.counted_rounds.update({update.name: plan.round for update in updates})
+        """Apply a round's updates, which are in name order. `roster` is who the next may expect.
 
-        record = describe_round(plan, updates, shares, paces, geometry, close, seconds)
-        if geometry.sample is not None and self._last_sample is not None:
-            record.agreement = cosine(geometry.sample, self._last_sample)
-        self._last_sample = geometry.sample
-        record.outer_lr, record.outer_momentum = self.outer_lr, self.outer_momentum
-        record.advice = advise(record, self.settings)
-        record.decision = self.tuner.observe(record, self.settings, self.algorithm)
-        longest = max(update.report.step_sum for update in updates)
-        step_sums = [update.report.step_sum * update.report.plain_sgd for update in updates]
-        self._plan_next(roster, step_sums, lean_scale=1 / longest if longest else 0.0)
+        After a `BlownUpError` this learner is spoilt, and only a saved state can carry on.
+        """
+        plan, model, memory = self.plan, self.model, self.memory
+        if settings.guard:
+            memory.health.observe(plan.round, updates, self._model_length)
+            memory.guard.observe(updates)
+        else:
+            memory.health.sound_round = memory.round
+        weights = [self._weight(update.examples) for update in updates]
+        payloads = [update.payload for update in updates]
+        combined = ReadableUpdates(
+            payloads, weights, self._aggregates, model.framings, model.published
+        )
+        paces = self._even_out(updates, combined)
+        outer_rates = self._outer_rates()
+        sample = self.algorithm.tuned or settings.local_steps == "auto"
+        applied = self._apply(combined, *outer_rates, _idle_everywhere(updates), sample)
+        if plan.correction == "control":
+            memory.controls.observe(plan, updates, weights, combined, model)
+            memory.controls.audit(roster, turnout)
+        else:
+            memory.controls = ControlMean(broken=True)
+        model.publish(plan.sections)
+        if not model.fits_its_dtypes():
+            raise BlownUpError("the weights have outgrown float16")
+
+        spread = combined.spread(paces, applied.length_squared)
+        record = describe_round(plan, updates, combined.shares, spread, applied, turnout, seconds)
+        record.outer_lr, record.outer_momentum = outer_rates
+        if applied.sample is not None and self._last_sample is not None:
+            record.agreement = cosine(applied.sample, self._last_sample)
+        self._last_sample = applied.sample
+        record.advice = advise(record, settings)
+        diverged = len(turnout.diverged)
+        record.decision = memory.tuner.observe(record, diverged, settings, self.algorithm)
+        self._count(updates)
         return record
 
-    def state(self) -> dict[str, Any]:
-        """Return tensors and JSON values from which `restore` carries on bit for bit."""
-        return self.model.state() | {
-            "plan": self.plan.SerializeToString().hex(),
-            "ledger": self.ledger.model_dump(),
-            "tuner": self.tuner.model_dump(),
-            "counted_rounds": self.counted_rounds,
-            "last_sample": self._last_sample,
-        }
-
-    def restore(self, state: Mapping[str, Any]) -> None:
-        self.model.restore(state)
-        self.plan = pb.Plan.FromString(bytes.fromhex(state["plan"]))
-        self.ledger = Ledger.model_validate(state["ledger"])
-        self.tuner = Tuner.model_validate(state["tuner"])
-        self.counted_rounds = state["counted_rounds"]
-        self._last_sample = state["last_sample"]
-        self._apply_schedule()
-
     def _weight(self, examples: int) -> float:
-        return float(examples) if self.settings.weighting == "examples" else 1.0
+        return float(examples) if self._settings.weighting == "examples" else 1.0
 
-    def _paces(self, updates: Sequence[Update], shares: Sequence[float]) -> list[float]:
-        """Return what brings each client's change to the typical amount of work."""
-        if not self.algorithm.normalise:
-            return [1.0] * len(updates)
-        work = [update.report.step_sum for update in updates]
-        if not all(work):
-            work = [update.report.steps for update in updates]
-        typical = sum(share * amount for share, amount in zip(shares, work, strict=True))
-        if self.settings.aggregate != "mean":
-            typical = statistics.median(work)  # Or one wild claim would scale everyone's change.
-        return [typical / amount for amount in work]
+    def _even_out(self, updates: Sequence[Update], combined: ReadableUpdates) -> list[float]:
+        """Scale changes for unequal work, and clip them. Return the factors for work alone."""
+        settings, paces = self._settings, [1.0] * len(updates)
+        if self.algorithm.normalise:
+            work = [update.report.step_sum for update in updates]
+            if not all(work):
+                work = [update.report.steps for update in updates]
+            typical = sum(map(math.prod, zip(combined.shares, work, strict=True)))
+            if settings.aggregate != "mean":
+                typical = statistics.median(work)  # Or one false claim would scale every change.
+            paces = [typical / amount for amount in work]
+        if self.algorithm.normalise or settings.aggregate == "clipped-mean":
+            scales = torch.tensor(paces, dtype=torch.float64)
+            if settings.aggregate == "clipped-mean":
+                scales *= clipping_factors(combined.norms() * scales, settings.clip)
+            combined.scale(scales)
+        return paces
 
-    def _scales(self, updates: Sequence[Update], paces: Sequence[float]) -> Tensor | None:
-        """Return what multiplies each client's change before they are combined."""
-        scales = torch.tensor(paces, dtype=torch.float64) if self.algorithm.normalise else None
-        if self.settings.aggregate == "clipped-mean":
-            framing = self.model.framings.change()
-            norms = self.model.norms([update.payload for update in updates], framing)
-            scales = torch.ones_like(norms) if scales is None else scales
-            scales = scales * clipping_factors(norms * scales, self.settings.clip)
-        return None if scales is None else scales.to(self.model.layout.working_dtype)
+    def _apply(
+        self, combined: ReadableUpdates, rate: float, momentum: float, idle: set[int], sample: bool
+    ) -> Applied:
+        model = self.model
+        if model.outer and not self._parts.outer:
+            model.outer.param_groups[0].update(lr=rate, momentum=momentum)
+        # A plain mean of finite weights is finite, and lies among them.
+        may_overshoot = bool(model.outer) or rate > 1
+        before = self._model_length() if may_overshoot else 0.0
+        applied = model.apply(combined, rate, idle, sample)
+        self._model_length.cache_clear()
+        if may_overshoot:
+            if not math.isfinite(after := self._model_length()):
+                raise BlownUpError("the outer step left weights that are huge or not finite")
+            if self._settings.guard:
+                check_outer_step(before, math.sqrt(applied.length_squared), after)
+        return applied
 
-    def _track_controls(self, updates: Sequence[Update], weights: Sequence[float]) -> None:
-        plan = self.plan
-        if plan.rebuild_controls:
-            self.ledger = Ledger()
-        elif any(update.report.control_lost for update in updates):
-            self.ledger.broken = True
-        by_name = {update.name: weight for update, weight in zip(updates, weights, strict=True)}
-        before, added = self.ledger.record(plan.round, by_name)
-        if plan.sections:
-            vector = torch.tensor(weights, dtype=self.model.layout.working_dtype)
-            self.model.fold_controls([u.payload for u in updates], vector, before, added)
-        elif added:
-            self.ledger.broken = True
+    def _count(self, updates: Sequence[Update]) -> None:
+        memory, plan = self.memory, self.plan
+        memory.round = plan.round
+        memory.epochs += plan.local_epochs
+        memory.steps += 0 if plan.local_epochs or plan.seconds else plan.local_steps
+        for update in updates:
+            steps = memory.counted.get(update.name, (0, 0))[1] + update.report.steps
+            memory.counted[update.name] = plan.round, steps
+            memory.wild.discard(update.name)
 
-    def _plan_next(
-        self, roster: Sequence[str], step_sums: Sequence[float], lean_scale: float
-    ) -> None:
-        algorithm, tuner = self.algorithm, self.tuner
-        plan = self.plan = pb.Plan(
-            round=self.plan.round + 1,
-            lean_scale=lean_scale,
-            correction="none",
-        )
-        self._apply_schedule()
-        if algorithm.correction == "proximal":
-            plan.correction, plan.proximal = "proximal", self.settings.proximal
-        elif algorithm.correction == "control" and not tuner.correction.rest:
-            plan.correction = "control"
-            plan.control_strength = tuner.correction.strength if algorithm.tuned else 1.0
-            plan.control_gain = tuner.correction.gain if algorithm.tuned else 1.0
-            due = plan.round % REBUILD_EVERY_ROUNDS == 0 and not self.settings.clients_per_round
-            plan.rebuild_controls = self.ledger.broken or due
-            if plan.rebuild_controls or not self._lean(roster, step_sums):
-                plan.sections.append(CONTROLS)
 
-    def _apply_schedule(self) -> None:
-        """Fill in the parts of the plan that an operator may change between rounds."""
-        plan, settings = self.plan, self.settings
-        steps, every = settings.local_steps, settings.evaluate_every
-        algorithm, tuner = self.algorithm, self.tuner
-        self.outer_lr = algorithm.outer_lr * (tuner.outer.rate if algorithm.tuned else 1.0)
-        self.outer_momentum = tuner.outer.momentum if algorithm.tuned else algorithm.outer_momentum
-        plan.rounds = settings.rounds
-        plan.local_epochs = settings.local_epochs or 0
-        plan.config = json.dumps(settings.config) if settings.config else ""
-        plan.steps_before = (
-            0 if plan.local_epochs else (plan.round - 1) * (0 if steps == "auto" else steps)
-        )
-        plan.epochs_before = (plan.round - 1) * plan.local_epochs
-        plan.sound_round = max(0, plan.round - 2)
-        plan.local_steps = self.tuner.period.steps if steps == "auto" else steps
-        plan.seconds = settings.round_seconds or 0.0
-        plan.evaluate = every > 0 and plan.round > 1 and (plan.round - 1) % every == 0
-
-    def _lean(self, roster: Sequence[str], step_sums: Sequence[float]) -> bool:
-        """Whether each client can work out Δ − Δ_m from the next model, and divide it by one γH."""
-        model_moves_by_mean = (
-            self.outer_lr == 1
-            and self.outer_momentum == 0
-            and self.algorithm.outer not in ("adam", "yogi")
-            and not self.algorithm.normalise
-            and self.parts == CustomParts()
-            and self.model.framings.codec is None
-            and self.model.layout.uniform
-        )
-        return (
-            self.algorithm.lean
-            and model_moves_by_mean
-            and not self.settings.clients_per_round
-            and not self.settings.local_epochs
-            and self.ledger.entries.keys() == set(roster)
-            and min(step_sums, default=0) > 0
-            and math.isclose(min(step_sums), max(step_sums))
-        )
+def _idle_everywhere(updates: Sequence[Update]) -> set[int]:
+    return set(updates[0].report.idle).intersection(*(each.report.idle for each in updates[1:]))

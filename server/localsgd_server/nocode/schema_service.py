@@ -1,7 +1,7 @@
 """The gRPC service at which the sites of a no-code run agree on one schema."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,8 +26,8 @@ from localsgd_server.storage.history import History
 Context = grpc.aio.ServicerContext[Any, Any]
 Identify = Callable[[Context], Awaitable[str]]
 Note = Callable[[EventKind, str | None, str], None]
-Excuse = Callable[[int], None]
-"""Says how many of `clients` round 1 need not wait for."""
+Excuse = Callable[[int, Mapping[str, str]], None]
+"""Says how many of `clients` round 1 need not wait for, and why each was refused."""
 
 MENDING_SECONDS = 20.0
 """How long the others wait for a refused site to come back."""
@@ -53,7 +53,7 @@ class SchemaService:
         if schema_merge.IMPLIED_TASK.get(settings.model, task) != task:
             raise SettingsError("`logistic` is for classification, and `linear` for regression")
         self._excuse = excuse
-        excuse(int(history.document(_EXCUSED_DOCUMENT) or 0))
+        excuse(int(history.document(_EXCUSED_DOCUMENT) or 0), {})
         self._settings = settings
         self._history = history
         self._identify = identify
@@ -151,7 +151,7 @@ class SchemaService:
         self._history.put_document(CARD_DOCUMENT, card.model_dump_json(exclude_none=True))
         self._history.flush()
         self._card = card
-        self._excuse(excused)
+        self._excuse(excused, self._refusals if excused else {})
         outcome = f"{len(card.classes)} classes" if card.classes else "a number"
         agreed = f"{card.model} model from {card.inputs} inputs to `{card.target}` ({outcome})"
         self._note("decision", None, f"{len(self._waiting)} sites agreed on a {agreed}")
@@ -202,7 +202,7 @@ def add_schema_service(
     history: History,
     identify: Identify,
     note: Note,
-    excuse: Excuse = lambda count: None,
+    excuse: Excuse = lambda count, refusals: None,
 ) -> SchemaService:
     service = SchemaService(settings, history, identify, note, excuse)
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {

@@ -1,86 +1,109 @@
 """The coordinator's main loop: it carries out the state machine's decisions.
 
-`_commit` is one round from the coordinator's side: fold, plan, send, write, go.
+`_commit` is one round from the coordinator's side: learn, send, write, go.
 """
 
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from localsgd_common.errors import RunFailedError, SettingsError, StorageError
-from localsgd_common.model.layout import allocate
-from localsgd_common.settings import Settings, parse_settings
-from localsgd_common.status import Evaluation, Metrics, RoundRecord
+from localsgd_common.errors import RunFailedError, SettingsError
+from localsgd_common.settings import Settings
+from localsgd_common.status import Evaluation, RoundRecord
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.learning.learner import CustomParts, Learner, framings_for
-from localsgd_server.run.answers import Request
-from localsgd_server.run.evaluation import Scoreboard
-from localsgd_server.run.round import Ask, Begin, Close, Fail, Rounds
-from localsgd_server.run.sessions import Desk
+from localsgd_server.learning.health import BlownUpError
+from localsgd_server.learning.learner import CustomParts, Learner
+from localsgd_server.learning.updates import Turnout, Update
+from localsgd_server.run import requests, starting
+from localsgd_server.run.account import give_account
+from localsgd_server.run.results import Results
+from localsgd_server.run.round import Ask, Close, Fail, Open, Phase, RoundMachine, Screen
+from localsgd_server.run.sessions import Sessions
 from localsgd_server.storage import models
-from localsgd_server.storage.checkpoints import Checkpoints
-from localsgd_server.storage.folder import Ending, RunFolder
-from localsgd_server.storage.recorder import Journal
-from localsgd_server.transport.connection import Peer
-from localsgd_server.transport.download import Offer, new_version
+from localsgd_server.storage.folder import Ending, Pause, RunFolder
+from localsgd_server.storage.recorder import Recorder
+from localsgd_server.transport.download import Publication, new_version
+from localsgd_server.transport.upload import BadUpdateError
 
 TICK_SECONDS = 0.1
+# After a restart every site has to notice and dial again, which takes longer than one reconnect.
+RESUME_GRACE_SECONDS = 15.0
 # Below this much work, handing it to a thread costs more than the event loop would lose.
 THREAD_ABOVE_BYTES = 8 << 20
-INITIAL_TICKET = 1
 
-AfterRound = Callable[["Coordinator", RoundRecord], Awaitable[None]]
+AfterRound = Callable[["Coordinator", RoundRecord], Awaitable[bool]]
+"""Called with each committed round. Unless it returns True, a resumed run calls it again."""
 
 
 class Coordinator:
+    """One run. Its phase is in `machine`, and what must outlive the process in `folder`."""
+
     def __init__(
         self, folder: RunFolder, parts: CustomParts, after_round: AfterRound | None = None
     ) -> None:
         self.folder = folder
-        self.journal = Journal(folder.history)
-        self.checkpoints = Checkpoints(folder.directory)
-        self.rounds = Rounds(folder.settings)
-        self.scoreboard = Scoreboard(folder.settings)
+        self.recorder = Recorder(folder.history)
+        self.machine = RoundMachine(folder.settings)
         self._wake = asyncio.Event()
-        self.desk = Desk(self.rounds, self.journal, folder.directory, self._wake.set)
+        self.sessions = Sessions(folder, self.machine, self.recorder, self._wake.set)
         self.learner: Learner | None = None
         self.committed = 0
-        self.record: RoundRecord | None = None
-        self.logged: Metrics = {}
-        """The latest value of everything that clients have logged."""
-        self.decision: str | None = None
-        self.round_seconds: float | None = None
-        """A moving average."""
-        self.paused = False
-        self.stop_reason: str | None = None
-        self._suspended = False
+        """The last round that is on disk."""
         self._parts = parts
         self._after_round = after_round
-        self._offer: Offer | None = None
+        self._publication: Publication | None = None
+        self._evaluated = -1
+        """The last round whose model the sites have been asked to evaluate."""
         self._round_began = 0.0
+        self._suspended = False
+        went_back = self._load()
+        if self.learner and not folder.progress.gather:
+            if not folder.progress.delivered:
+                until = time.monotonic() + max(self.settings.grace, RESUME_GRACE_SECONDS)
+                self.machine.roster.expect_back(until, self.results.figures.compute_seconds())
+            self.machine.ready()
+            self._open(Phase.EVALUATION if went_back and self.pause else None)
 
     @property
     def settings(self) -> Settings:
         return self.folder.settings
+
+    @property
+    def pause(self) -> Pause | None:
+        """Why the run is paused, if it is. Once training has ended, nothing holds it up."""
+        return None if self.training_is_over else self.folder.progress.pause
+
+    @property
+    def training_is_over(self) -> bool:
+        done = self.learner is not None and self.learner.memory.round >= self.settings.rounds
+        return done or bool(self.folder.progress.ending or self.machine.ending)
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the global model by name. The next round changes these tensors in place."""
+        assert self.learner is not None
+        model = self.learner.model
+        return models.state_dict(model.layout, model.published, self.folder.checkpoints)
 
     # What an operator can do
 
     def set_paused(self, paused: bool) -> None:
         """While paused, the open round collects its updates but does not close."""
         self._require_training()
-        if paused != self.paused:
-            self.journal.note("control", None, "paused" if paused else "resumed")
-        self.paused = paused
-        self._wake.set()
+        if paused != bool(self.pause):
+            self.folder.record(pause=Pause(reason="paused by the operator") if paused else None)
+            self.recorder.note("control", None, "paused" if paused else "resumed")
+            self._wake.set()
 
     def stop(self, reason: str) -> None:
         """End the run with the last committed model."""
         self._require_training()
-        self.stop_reason, self.paused = reason, False
+        if self.pause and self.pause.blew_up:
+            reason += f", with the model of round {self.committed}, since a later one blew up"
+        self.folder.record(ending=self._ending(reason))
         self._wake.set()
 
     def suspend(self) -> None:
@@ -91,306 +114,289 @@ class Coordinator:
     def change(self, changes: dict[str, Any]) -> None:
         """Change settings for the rounds that have not opened yet."""
         self._require_training()
-        if "local_steps" in changes and self.settings.round_seconds:
-            raise SettingsError("`local_steps` has no effect while `round_seconds` sets H")
-        settings = parse_settings(self.settings.model_dump() | changes)
-        if settings.rounds < self.rounds.round:
-            raise SettingsError(f"round {self.rounds.round} is under way; `rounds` cannot be less")
-        self.folder.remember(settings)
-        self.rounds.settings = settings
-        if self.learner:
-            self.learner.settings = settings
+        self.folder.change(changes, under_way=self.machine.round)
         described = ", ".join(f"{key} = {value}" for key, value in changes.items())
-        self.journal.note("control", None, f"set {described}")
+        self.recorder.note("control", None, f"set {described}")
 
     def _require_training(self) -> None:
-        if self.desk.ending or self.rounds.final:
+        if self.training_is_over:
             raise SettingsError("training has ended; restart with more `rounds` to extend it")
 
     # The loop
 
-    def load(self) -> None:
-        """Pick up from the folder's last whole checkpoint, if it has one."""
-        history, latest = self.folder.history, self.checkpoints.latest()
-        layout, recorded = models.stored_layout(history), history.last_round()
-        if latest is None or layout is None:
-            if latest:
-                raise StorageError(
-                    f"{self.folder.directory} has checkpoints, but its history is gone; restore "
-                    "history.db, or use a new folder"
-                )
-            if recorded:
-                raise StorageError(f"every checkpoint in {self.checkpoints.folder} is damaged")
-            return
-        self.committed, state = latest
-        if layout.frozen_bytes:
-            self.checkpoints.frozen()  # If it is damaged, say so now and not after the last round.
-        if recorded > self.committed:
-            problem = f"the checkpoint of round {recorded} is damaged; using round {self.committed}"
-            self.journal.note("storage", None, problem)
-            history.forget_after(self.committed)
-        if state["record"]:
-            self.record = RoundRecord.model_validate_json(state["record"])
-            self.logged = dict(self.record.metrics)
-            history.add_round(self.record)
-        has_best = (self.folder.directory / models.BEST_MODEL).exists()
-        for evaluation in history.evaluations():
-            # Under a `metric` that has been corrected since, no model was kept for these.
-            if has_best or not self.scoreboard.is_best(evaluation):
-                self.scoreboard.add(evaluation)
-        self.desk.framings, self.desk.layout_is_fixed = framings_for(layout, self.settings), True
-        self.learner = Learner(self.settings, self.desk.framings, state["published"], self._parts)
-        self.learner.restore(state)
-        self._offer = Offer(self.learner.model, state["version"])
-        self._offer.release()
-
-        ending = self.folder.ending
-        extended = ending and self.settings.rounds not in (ending.rounds, self.committed)
-        if ending and (extended or ending.round != self.committed):
-            self.folder.ending = None
-            return  # Its clients have gone, so it waits for `clients` as a new run does.
-        self.stop_reason = ending.reason if ending else None
-        if not (ending and ending.delivered):
-            clients = self.record.clients if self.record else []
-            times = {client.name: client.compute_seconds for client in clients}
-            self.rounds.expect(state["roster"], time.monotonic(), times)
-        self._open_round()
-
-    def announce(self) -> None:
-        if self.learner:
-            self.journal.note("resumed", None, f"resumed after round {self.committed}")
-        else:
-            self.journal.note("started", None, f"started a run in {self.folder.directory}")
-
     async def run(self) -> None:
         """Return when the run has finished or is suspended; raise if it fails."""
-        ticker = asyncio.create_task(self._tick())
         try:
-            while self.desk.ending is None and not self._suspended:
+            await self._catch_up()
+            while self.machine.ending is None and not self._suspended:
                 self._wake.clear()
-                if not await self._step():
-                    await self._wake.wait()
+                try:
+                    acted = await self._step()
+                except BlownUpError as error:
+                    if not self.settings.guard:
+                        raise
+                    await self._go_back(str(error))
+                else:
+                    if not acted:
+                        await self._wake.wait()
         except Exception as error:
             reason = str(error) or type(error).__name__
-            self.journal.note("failed", None, reason)
-            self.desk.finish(pb.End.FAILED, reason)
+            self.recorder.note("failed", None, reason)
+            if self.machine.ending is None:
+                self.sessions.end(pb.End(cause=pb.End.FAILED, reason=reason))
             raise
-        finally:
-            ticker.cancel()
 
-    async def _tick(self) -> None:
-        while True:
+    async def keep_time(self) -> None:
+        """Let graces and deadlines run out. This must run beside `run`."""
+        machine = self.machine
+        while machine.ending is None:
             await asyncio.sleep(TICK_SECONDS)
-            now = time.monotonic()
-            if self.journal.problem or (self._offer and not self._offer.durable):
-                self.rounds.restart_clocks(now)
-            if self._round_began and (self.journal.problem or self.paused or self.rounds.stalled):
+            now, stuck = time.monotonic(), self.recorder.problem
+            if stuck or (self._publication and not self._publication.durable):
+                machine.restart_clocks(now)
+            if self._round_began and (stuck or self.pause or machine.stalled):
                 self._round_began += TICK_SECONDS  # This is no part of what a round costs.
-            for name, fault in self.rounds.expire(now):
+            for name, fault in machine.expire(now):
                 what = "lost its connection" if fault == "lost" else "missed the deadline"
-                self.journal.note(fault, name, f"{what}; round {self.rounds.round} will not wait")
+                waits = "must" if name in self.settings.required else "will not"
+                self.recorder.note(fault, name, f"{what}; round {machine.round} {waits} wait")
             self._wake.set()
 
     async def _step(self) -> bool:
         """Carry out one decision. Return False if there is none."""
-        if self.stop_reason and self.learner and self.folder.ending is None:
-            await self._record_ending(delivered=False)
-        if self.stop_reason and not self.rounds.final:
-            if self.learner:
-                self._open_round()
-            else:
-                self.desk.request = None
-                self.desk.finish(pb.End.FINISHED, f"{self.stop_reason} before round 1")
+        machine, ending = self.machine, self.folder.progress.ending
+        if ending and self.learner is None:
+            self.sessions.end(pb.End(reason=f"{ending.reason} before round 1"))
             return True
-        rejected = set(self.rounds.rejected)
-        match None if self.paused else self.rounds.decide(time.monotonic()):
-            case Begin():
-                await self._begin()
-            case Ask(names):
-                if self.learner and rejected.intersection(names):
+        if ending and machine.phase in (Phase.GATHERING, Phase.TRAINING, Phase.EVALUATION):
+            machine.ready()
+        match None if self.pause else machine.decide(time.monotonic()):
+            case Open() if self.learner:
+                if self.folder.progress.gather:
+                    await self._record(gather=False)
+                self._open()
+            case Open() if self.sessions.needs_first_upload:
+                names = machine.open(Phase.FIRST_UPLOAD, 1, time.monotonic())
+                self.sessions.open(requests.for_weights(self.sessions, self.settings), names)
+            case Open():
+                await self._begin(None)
+            case Ask(names, diverged):
+                if self.learner and diverged:
                     self.learner.retreat()
-                self.desk.dispatch(names)
-            case Fail(reason):
-                raise RunFailedError(reason)
-            case Close() if self.rounds.final:
-                await self._finish()
-            case Close() as close if self.rounds.round == 0:
-                await self._adopt(self.desk.intake.updates(close.counted)[0].payload.read)
-            case Close() as close:
-                await self._evaluate_clients()
-                if not self.stop_reason:
-                    await self._commit(close)
+                self.sessions.dispatch(names)
+            case Screen(names):
+                self._screen(names)
+            case Close(phase, turnout):
+                await self._close(phase, turnout)
+            case Fail(reason, blame_model):
+                raise (BlownUpError if blame_model and self.committed else RunFailedError)(reason)
             case None:
                 return False
         return True
 
-    # The start
+    def _open(self, phase: Phase | None = None) -> None:
+        """Plan the next round, and open the request of `phase`, or else the one that is due."""
+        learner, machine, settings = self.learner, self.machine, self.settings
+        assert learner is not None and self._publication is not None
+        plan, only = learner.plan_round(settings), None
+        evaluators = machine.roster.attendance.evaluators
+        if self.training_is_over:
+            phase = Phase.FINAL_EVALUATION
+        elif phase is None and settings.clients_per_round and plan.evaluate and evaluators:
+            # A sample's scores could not be compared with the next sample's, so all are asked.
+            plan.evaluate = False
+            if self._evaluated < learner.memory.round:
+                phase, only = Phase.EVALUATION, evaluators
+        phase = phase or Phase.TRAINING
+        self._round_began = self._round_began or time.monotonic()
+        names = machine.open(phase, plan.round, time.monotonic(), only)
+        best_round = self.results.scoreboard.best_round
+        self.sessions.open(requests.for_phase(phase, learner, self._publication, best_round), names)
 
-    async def _begin(self) -> None:
-        framings = self.desk.framings
-        assert framings is not None
-        self.desk.layout_is_fixed = True
-        if self.learner:
-            self._open_round()
-        elif self.desk.initial is not None and not framings.layout.frozen_bytes:
-            self.rounds.phase = "closed"
-            await self._adopt(None)
+    def _updates(self, names: list[str]) -> list[Update]:
+        return [self.sessions.answers.update_of(self.sessions.connections[name]) for name in names]
+
+    def _screen(self, names: list[str]) -> None:
+        assert self.learner is not None
+        answers = self.sessions.answers
+        for name, reason in self.learner.screen(self._updates(names)).items():
+            fault = BadUpdateError(reason, diverged=True)
+            answers.reject(self.sessions.connections[name], answers.reports[name], fault)
+
+    async def _close(self, phase: Phase, turnout: Turnout) -> None:
+        if phase is Phase.FIRST_UPLOAD:
+            await self._begin(self._updates(turnout.counted)[0])
+            return
+        await self._take_evaluations(phase)
+        if phase is Phase.FINAL_EVALUATION:
+            await self._finish(turnout.counted)
+        elif phase is Phase.TRAINING and not self.folder.progress.ending:
+            await self._commit(turnout)
         else:
-            start = pb.Start(
-                plan=pb.Plan(task=pb.Plan.SEND_WEIGHTS, rounds=self.settings.rounds),
-                ticket=INITIAL_TICKET,
-            )
-            frame = pb.ServerMessage(start=start, go=True).SerializeToString()
-            self.rounds.open(0, time.monotonic())
-            self.desk.open(Request(INITIAL_TICKET, framings.initial, lambda p: p.send([frame])))
+            self.machine.ready()
 
-    async def _adopt(self, read: Callable[[slice, torch.dtype], Tensor] | None) -> None:
-        """Make the global model from the `init` file, and from what the first client sent."""
-        framings = self.desk.framings
-        assert framings is not None
-        layout, published = framings.layout, allocate(framings.snapshot.nbytes)
+    # Rounds
 
-        def copy_in() -> None:
-            if self.desk.initial is not None:
-                published[: layout.nbytes] = self.desk.initial
-            elif read:
-                for piece in framings.change().pieces:
-                    published[piece.raw] = read(piece.raw, torch.uint8)
-            if read and layout.frozen_bytes:
-                span = slice(layout.nbytes, framings.initial.nbytes)
-                self.checkpoints.save_frozen(read(span, torch.uint8))
-
-        await self.journal.persist("the initial weights", copy_in, in_thread=True)
-        await self.journal.persist(
-            "the layout", lambda: models.store_layout(self.folder.history, layout)
+    async def _begin(self, first: Update | None) -> None:
+        """Make the first global model, from the `init` file and from what one site has sent."""
+        self.learner = await starting.begin(
+            self.folder, self.recorder, self.sessions, self.machine.roster, self._parts, first
         )
-        self.desk.initial = None
-        # The first optimizer that a process makes takes seconds of imports.
-        self.learner = await asyncio.to_thread(
-            Learner, self.settings, framings, published, self._parts
-        )
-        peers = [self.desk.peer(name) for name in self.rounds.roster()]
-        self.learner.begin({p.name: p.examples for p in peers}, [p.plain_rate for p in peers])
-        await self._publish(Offer(self.learner.model, new_version()), None)
+        await self._publish(Publication(self.learner.model, new_version()), None)
 
-    # Each round
-
-    async def _commit(self, close: Close) -> None:
-        learner, previous = self.learner, self._offer
+    async def _commit(self, turnout: Turnout) -> None:
+        learner, previous, roster = self.learner, self._publication, self.machine.roster
         assert learner is not None and previous is not None
-        previous.withdrawn = True
-        updates, roster = self.desk.intake.updates(close.counted), self.rounds.roster()
-        with_controls = tuple(learner.plan.sections)
-        # From close to close, so that a round's time includes a fold and a write.
+        previous.withdraw()
+        updates, sections = self._updates(turnout.counted), tuple(learner.plan.sections)
+        # From close to close, so that a round's time includes the learning and a write.
         began, self._round_began = self._round_began, time.monotonic()
         seconds = max(0.0, self._round_began - began)
-
-        def learn() -> RoundRecord:
-            return learner.learn(updates, close, roster, seconds)
-
+        learn = partial(learner.learn, updates, turnout, roster.expected(), seconds, self.settings)
         heavy = len(updates) * len(learner.model.published) > THREAD_ABOVE_BYTES
         record = await asyncio.to_thread(learn) if heavy else learn()
-        offer = Offer(learner.model, new_version(), previous.version, with_controls)
-        await self._publish(offer, record)
-        self.logged |= record.metrics
+        roster.take_attendance(record.round, turnout, bool(self.settings.clients_per_round))
+        record.sites = len(roster.sites)
+        publication = Publication(learner.model, new_version(), previous.version, sections)
+        await self._publish(publication, record)
+        await asyncio.sleep(0)  # The sites start before the history is written.
+        await self.recorder.persist("the history", lambda: self.folder.history.add_round(record))
         if record.decision:
-            self.decision = record.decision
-            self.journal.note("decision", None, record.decision)
-        if self._after_round:
-            await self._after_round(self, record)
+            self.recorder.note("decision", None, f"after round {record.round}, {record.decision}")
+        await self._call_back(record)
 
-    async def _publish(self, offer: Offer, record: RoundRecord | None) -> None:
+    async def _publish(self, publication: Publication, record: RoundRecord | None) -> None:
         """Send the new model while it is being written. Nobody trains from it until it is."""
         assert self.learner is not None
-        round, text = (record.round, record.model_dump_json()) if record else (0, None)
-        state = self.learner.state()
-        state.update(version=offer.version, roster=self.rounds.roster(), record=text)
-        self._offer = offer
-        heavy = len(offer.model.published) > THREAD_ABOVE_BYTES // 8
+        memory, attendance = self.learner.memory, self.machine.roster.state()
+        round, pinned = memory.round, (memory.health.sound_round, attendance.complete_round)
+        state = self.learner.state() | {"version": publication.version, "record": record}
+        heavy = len(publication.model.published) > THREAD_ABOVE_BYTES // 8
+        # Sites join while a thread writes.
+        state["attendance"] = attendance.model_copy(deep=True) if heavy else attendance
+        self._publication = publication
+        if self.machine.phase is Phase.CLOSED:
+            self.machine.ready()
         if heavy:
-            self._open_round()
-        await self.journal.persist(
-            f"round {round}", lambda: self.checkpoints.save(round, state), in_thread=heavy
+            self._open()
+        save = partial(
+            self.folder.checkpoints.save, round, state, pinned, self.settings.keep_rounds
         )
-        offer.release()
-        self.committed, self.record = round, record
-        if not heavy:
-            self._open_round()  # A small model and its go fit in one message.
+        await self.recorder.persist(f"round {round}", save, in_thread=heavy)
+        publication.release()
+        self.committed = round
         if record:
-            average = self.round_seconds or record.seconds
-            self.round_seconds = average + 0.1 * (record.seconds - average)
-            await asyncio.sleep(0)  # The clients start before the history is written.
-            await self.journal.persist("the history", lambda: self.folder.history.add_round(record))
+            self.results.figures.add_round(record)
+        if not heavy:
+            self._open()  # A small model and its go fit in one message.
 
-    def _open_round(self) -> None:
-        learner, offer = self.learner, self._offer
-        assert learner is not None and offer is not None
-        final = bool(self.stop_reason) or learner.plan.round > self.settings.rounds
-        self.paused &= not final  # Once training has ended, nobody could resume it.
-        ticket = offer.version * 2 + final
-        framing = learner.model.framings.change(learner.plan.sections)
-
-        def send(peer: Peer) -> None:
-            start = learner.start_for(peer.name)
-            start.ticket = ticket
-            start.plan.task = pb.Plan.FINISH if final else pb.Plan.TRAIN
-            start.plan.evaluate |= final
-            offer.send(peer, start)
-
-        self._round_began = self._round_began or time.monotonic()
-        self.rounds.open(learner.plan.round, time.monotonic(), final=final)
-        self.desk.open(Request(ticket, None if final else framing, send, learner.model.published))
+    async def _call_back(self, record: RoundRecord) -> None:
+        if self._after_round and await self._after_round(self, record):
+            await self._record(called_back=record.round, flush=False)
 
     # Evaluation and the end
 
-    def weights(self) -> dict[str, Tensor]:
-        """Return the global model by name. The next fold changes these tensors in place."""
-        assert self.learner is not None
-        model = self.learner.model
-        return models.state_dict(model.layout, model.published, self.checkpoints)
-
     async def score(self, evaluation: Evaluation) -> None:
         """Record an evaluation of the committed model, keep the model if it is best, maybe stop."""
-        if self.scoreboard.is_best(evaluation):
-            await self._write_model(models.BEST_MODEL)
-        history = self.folder.history
-        await self.journal.persist("the history", lambda: history.add_evaluation(evaluation))
-        reason = self.scoreboard.add(evaluation)
-        if not self.rounds.final:
-            self.stop_reason = self.stop_reason or reason
+        results, absent = self.results, self.machine.roster.attendance.absent
+        if await results.enter(evaluation):
+            await results.write_model(models.BEST_MODEL, self.weights(), self.committed, absent)
+            results.scoreboard.crown(evaluation)
+        if (reason := results.scoreboard.count(evaluation)) and not self.training_is_over:
+            await self._record(ending=self._ending(reason))
 
-    async def _evaluate_clients(self) -> None:
-        reports = dict(sorted(self.desk.intake.reports.items()))
-        examples = {name: self.desk.peer(name).examples for name in reports}
-        if evaluation := self.scoreboard.from_clients(self.committed, reports, examples):
-            await self.score(evaluation)
+    async def _take_evaluations(self, phase: Phase) -> None:
         assert self.learner is not None
-        due = self.learner.plan.evaluate or self.rounds.final
-        if due and (problem := self.scoreboard.unmet()):
-            if self.rounds.final:
-                self.journal.note("control", None, problem)
-            # A callback, or a client that is not in this round, may still report the metric.
-            elif reports.keys() >= set(self.rounds.roster()) and not self._after_round:
+        board, roster = self.results.scoreboard, self.machine.roster
+        reports = dict(sorted(self.sessions.answers.reports.items()))
+        if evaluation := board.from_sites(self.committed, reports, roster):
+            self.learner.check_evaluations(reports.values())
+            await self.score(evaluation)
+        self._evaluated = self.committed
+        if self.learner.plan.evaluate and (problem := board.unmet()):
+            if phase is Phase.FINAL_EVALUATION:
+                self.recorder.note("control", None, problem)
+            # A callback, or a site that is not in this round, may still report the metric.
+            elif reports.keys() >= set(roster.expected()) and not self._after_round:
                 raise SettingsError(problem)
 
-    async def _write_model(self, name: str) -> None:
-        path, card = self.folder.directory / name, self.folder.history.document("model_card")
-        await self.journal.persist(
-            name,
-            lambda: models.write_model(path, self.weights(), self.committed, card),
-            in_thread=True,
+    def _ending(self, reason: str) -> Ending:
+        return Ending(reason=reason, round=self.committed, rounds=self.settings.rounds)
+
+    async def _finish(self, confirmed: list[str]) -> None:
+        assert self.learner is not None
+        ending, roster, results = self.folder.progress.ending, self.machine.roster, self.results
+        if ending is None or not ending.delivered:
+            trained = self.learner.memory.counted.keys()
+            all_asked = self.committed and not self.settings.clients_per_round
+            untrained = roster.sites.keys() - trained if all_asked else ()
+            account = give_account(roster, self.committed, untrained, confirmed)
+            roster.confirm(set(confirmed).difference(account.absent))
+            reason = ending.reason if ending else f"trained for {self.committed} rounds"
+            reason = await results.explain(reason, account, roster.attendance.complete_round)
+            ending = self._ending(reason)
+            ending.delivered, ending.absent = True, account.absent
+            ending.incomplete = bool(account.remarks)
+        is_news = not self.folder.progress.delivered
+        if is_news or not (self.folder.directory / models.FINAL_MODEL).exists():
+            await results.write_model(
+                models.FINAL_MODEL, self.weights(), self.committed, ending.absent, ending.reason
+            )
+        if is_news:
+            await self._record(ending=ending, pause=None)
+            message = f"finished: {ending.reason}"
+            self.recorder.note("finished", None, message, warn=ending.incomplete)
+        best_round = results.scoreboard.best_round
+        self.sessions.end(
+            pb.End(reason=ending.reason, incomplete=ending.incomplete, best_round=best_round)
         )
 
-    async def _record_ending(self, *, delivered: bool) -> Ending:
-        reason = self.stop_reason or f"trained for {self.committed} rounds"
-        rounds = self.settings.rounds
-        ending = Ending(reason=reason, round=self.committed, rounds=rounds, delivered=delivered)
-        await self.journal.persist("the history", lambda: setattr(self.folder, "ending", ending))
-        return ending
+    async def _record(self, **changes: Any) -> None:
+        await self.recorder.persist("the history", partial(self.folder.record, **changes))
 
-    async def _finish(self) -> None:
-        await self._evaluate_clients()
-        await self._write_model(models.FINAL_MODEL)
-        ending = await self._record_ending(delivered=True)
-        self.journal.note("finished", None, f"finished: {ending.reason}")
-        self.desk.finish(pb.End.FINISHED, ending.reason)
+    # Going back, and resuming
+
+    async def _go_back(self, sign: str) -> None:
+        """Return to the last sound round, pause, and hand the sites that round's model."""
+        assert self.learner is not None and self._publication is not None
+        self._publication.withdraw()
+        sound_round = self.learner.memory.health.sound_round
+        kept = self.folder.checkpoints.rounds()
+        round = max((each for each in kept if each <= sound_round), default=kept[0])
+        reason = (
+            f"the model blew up after round {self.committed} ({sign}), so the run has gone back "
+            f"to round {round}; lower a learning rate or H, and resume"
+        )
+        go_back = partial(self.folder.roll_back, round, Pause(reason=reason, blew_up=True))
+        await self.recorder.persist("the rollback", go_back)
+        self.recorder.note("rollback", None, reason)
+        self.learner = self._publication = None  # Frees their memory first.
+        self._load()
+        self.machine.ready()
+        self._open(Phase.EVALUATION)
+
+    def _load(self) -> bool:
+        """Pick up from the folder's last whole checkpoint. Return whether a rollback led to it."""
+        stored = starting.resume(
+            self.folder, self.recorder, self.sessions, self.machine.roster, self._parts
+        )
+        self.results = Results(self.folder, self.recorder)
+        if stored is None:
+            return False
+        self.learner, self.committed = stored.learner, stored.learner.memory.round
+        self._publication = Publication(self.learner.model, stored.version)
+        self._publication.release()
+        self.results.figures.resume(stored.record, stored.status)
+        latest = self.results.scoreboard.latest
+        self._evaluated = latest.round if latest and latest.clients else -1
+        return stored.went_back
+
+    async def _catch_up(self) -> None:
+        """Do what the last process had not yet done with the committed round."""
+        latest, record = self.results.scoreboard.latest, self.results.figures.record
+        if self.folder.progress.delivered:
+            return
+        if latest and latest.round == self.committed and self.learner:
+            await self.score(latest)
+        if record and self.folder.progress.called_back < record.round:
+            await self._call_back(record)

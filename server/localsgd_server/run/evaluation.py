@@ -1,13 +1,20 @@
-"""Evaluations of the global model: their means, the best round so far, and when to stop."""
+"""Evaluations of the global model: their means, the best round so far, and when to stop.
+
+A mean that the hardest site has dropped out of would look like progress, so only scores over the
+same sites compete. One that lacks a site is recorded, but picks no best model and stops nothing.
+One that covers more sites than the best so far starts the competition afresh.
+"""
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from localsgd_common.settings import Settings
 from localsgd_common.status import Evaluation, Metrics, WorstClient
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.diagnostics import as_metrics, weighted_means
+from localsgd_server.run.roster import Roster
 
 _LOWER_IS_BETTER = re.compile(
     r"loss|error|perplexity|entropy|(\b|_)(r?mse|mae|mape|nll|ppl|wer|cer|err|brier|gap)(\b|_)",
@@ -26,36 +33,54 @@ def _usual_sign(metric: str) -> int:
     return -1 if _LOWER_IS_BETTER.search(metric) else 1
 
 
+@dataclass(frozen=True)
+class _Best:
+    round: int
+    score: float
+    sites: frozenset[str]
+
+
 class Scoreboard:
     """Holds nothing that the stored evaluations do not, so a resumed run replays them."""
 
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, extended_after: int = -1) -> None:
+        """Evaluations up to round `extended_after` have had their say in stopping the run."""
         self.metric = settings.metric
         self.latest: Evaluation | None = None
-        self.metrics: Metrics = {}
-        """The latest value of each metric."""
-        self.best_round: int | None = None
-        self._best_score = -math.inf
+        self._settings = settings
+        self._extended_after = extended_after
+        self._known: dict[str, None] = {}
+        self._best: _Best | None = None
         self._rounds_since_best: set[int] = set()
-        self._evaluators: set[str] = set()
 
-    def from_clients(
-        self, round: int, reports: Mapping[str, pb.Report], examples: Mapping[str, int]
+    @property
+    def best_round(self) -> int | None:
+        return self._best.round if self._best else None
+
+    def replay(self, evaluations: Iterable[Evaluation], best_round: int | None) -> None:
+        """Enter stored evaluations. `best_round` is that of the best model on disk, if any."""
+        for evaluation in evaluations:
+            self._note(evaluation)
+            if evaluation.round == best_round:
+                self.crown(evaluation)
+            elif self._best:
+                self.count(evaluation)
+
+    # Making evaluations
+
+    def from_sites(
+        self, round: int, reports: Mapping[str, pb.Report], roster: Roster
     ) -> Evaluation | None:
         """Combine the evaluations that came with these reports, if any did."""
         clients = {name: as_metrics(r.evaluation) for name, r in reports.items() if r.evaluation}
         if not clients:
             return None
-        equal = self.settings.weighting == "equal"
-        weights = [1 if equal else reports[n].evaluation_examples or examples[n] for n in clients]
+        weights = self._weights({name: reports[name] for name in clients}, roster)
         metrics = weighted_means(list(clients.values()), weights)
         self.metric = self.metric or next(iter(metrics), None)
         worst = {}
         for metric in metrics:
-            values = {
-                name: v for name, each in clients.items() if (v := each.get(metric)) is not None
-            }
+            values = {n: v for n, each in clients.items() if (v := each.get(metric)) is not None}
             if values:
                 name = min(values, key=lambda name: self._sign(metric) * values[name])
                 worst[metric] = WorstClient(name=name, value=values[name])
@@ -67,69 +92,103 @@ class Scoreboard:
             ]
             mean_square = weighted_means(squares, weights)["rmse"]
             metrics["rmse"] = mean_square and math.sqrt(mean_square)
-        return self.merged(Evaluation(round=round, metrics=metrics, clients=clients, worst=worst))
+        evaluation = Evaluation(round=round, metrics=metrics, clients=clients, worst=worst)
+        evaluation.sites = len(roster.sites)
+        evaluation.absent = sorted(roster.attendance.evaluators - clients.keys())
+        return self._merged(evaluation)
 
-    def merged(self, evaluation: Evaluation) -> Evaluation:
-        """Add what is already known of the same round: central and clients' metrics come apart."""
-        earlier = self.latest
-        if earlier is None or earlier.round != evaluation.round:
-            return evaluation
-        return Evaluation(
-            round=evaluation.round,
-            # The earlier ones stay first, because the first of all is the default `metric`.
-            metrics=earlier.metrics | evaluation.metrics | earlier.metrics,
-            clients=evaluation.clients | earlier.clients,
-            worst=evaluation.worst | earlier.worst,
+    def from_coordinator(self, round: int, metrics: Metrics) -> Evaluation:
+        central = list(metrics)
+        return self._merged(
+            Evaluation(round=round, metrics=metrics, clients={}, worst={}, central=central)
         )
+
+    def _weights(self, reports: Mapping[str, pb.Report], roster: Roster) -> list[int]:
+        if self._settings.weighting == "equal":
+            return [1] * len(reports)
+        examples = [roster.sites[name].examples for name in reports]
+        given = [
+            r.evaluation_examples or n for r, n in zip(reports.values(), examples, strict=True)
+        ]
+        # A count that would make the mean one site's own score is taken for a mistake.
+        return examples if max(given) > self._settings.max_weight * sum(given) else given
+
+    def _merged(self, new: Evaluation) -> Evaluation:
+        """Add what is known of the same round: central and sites' metrics come apart."""
+        old = self.latest
+        if old is None or old.round != new.round:
+            return new
+        central = {name: each.metrics[name] for each in (old, new) for name in each.central}
+        by_sites = new if new.clients.keys() >= old.clients.keys() else old
+        return by_sites.model_copy(
+            update={
+                # The earlier names stay first, because the first of all is the default `metric`.
+                "metrics": old.metrics | new.metrics | by_sites.metrics | central,
+                "central": list(central),
+            }
+        )
+
+    # Judging them
+
+    def lacking(self, evaluation: Evaluation) -> set[str]:
+        """Return the sites without which this evaluation's score cannot be compared."""
+        if self.metric in evaluation.central:
+            return set()
+        wanted = self._best.sites if self._best else frozenset()
+        return {*evaluation.absent, *(wanted - self._scorers(evaluation))}
+
+    def is_best(self, evaluation: Evaluation) -> bool:
+        self._note(evaluation)
+        score, best = self._score(evaluation), self._best
+        if score is None or self.lacking(evaluation):
+            return False
+        return best is None or score > best.score or self._scorers(evaluation) != best.sites
+
+    def crown(self, evaluation: Evaluation) -> None:
+        """This evaluation's model has been kept as the best."""
+        if (score := self._score(evaluation)) is not None:
+            self._best = _Best(evaluation.round, score, self._scorers(evaluation))
+            self._rounds_since_best.clear()
+
+    def count(self, evaluation: Evaluation) -> str | None:
+        """Count an evaluation towards the end. Return a reason to stop, if it gives one."""
+        metric, settings = self.metric, self._settings
+        if evaluation.round <= self._extended_after or metric not in evaluation.metrics:
+            return None
+        if self.lacking(evaluation):
+            return None
+        if evaluation.round != self.best_round:
+            self._rounds_since_best.add(evaluation.round)
+        score, goal = self._score(evaluation), settings.stop_at
+        if goal is not None and score is not None and score >= self._sign(metric) * goal:
+            return f"{metric} reached {evaluation.metrics[metric]:.6g}"
+        if settings.patience and len(self._rounds_since_best) >= settings.patience:
+            return f"{metric} has not improved since round {self.best_round or 0}"
+        return None
 
     def unmet(self) -> str | None:
         """Say so if the settings wait for a metric that no evaluation so far has held."""
-        settings = self.settings
-        if settings.metric and self.metrics and settings.metric not in self.metrics:
-            known = ", ".join(f"`{name}`" for name in self.metrics)
+        settings = self._settings
+        if settings.metric and self._known and settings.metric not in self._known:
+            known = ", ".join(f"`{name}`" for name in self._known)
             return f"`metric` is `{settings.metric}`, but the evaluations hold only {known}"
         wanted = settings.metric or settings.patience or settings.stop_at is not None
-        if wanted and not self.metrics:
+        if wanted and not self._known:
             return "`metric`, `patience` and `stop_at` need clients that give `join` an `evaluate`"
         return None
 
-    def is_best(self, evaluation: Evaluation) -> bool:
-        score = self._score(evaluation)
-        return (
-            score is not None and score > self._best_score and not self._lacks_clients(evaluation)
-        )
-
-    def _lacks_clients(self, evaluation: Evaluation) -> bool:
-        """A mean that the hardest client has dropped out of would look like progress."""
-        from_clients = self.metric in evaluation.worst and not self.settings.clients_per_round
-        return from_clients and not self._evaluators <= evaluation.clients.keys()
-
-    def add(self, evaluation: Evaluation) -> str | None:
-        """Enter an evaluation. Return a reason to stop training, if it gives one."""
+    def _note(self, evaluation: Evaluation) -> None:
         self.latest = evaluation
-        self.metrics |= evaluation.metrics
-        score, settings = self._score(evaluation), self.settings
+        self._known |= dict.fromkeys(evaluation.metrics)
         self.metric = self.metric or next(iter(evaluation.metrics), None)
-        lacks_clients = self._lacks_clients(evaluation)
-        self._evaluators = set(evaluation.clients) or self._evaluators
-        if lacks_clients or self.metric not in evaluation.metrics:
-            return None
-        if score is not None and score > self._best_score:
-            self._best_score, self.best_round = score, evaluation.round
-            self._rounds_since_best.clear()
-        elif evaluation.round != self.best_round:
-            self._rounds_since_best.add(evaluation.round)
-        goal = settings.stop_at
-        if goal is not None and score is not None and score >= self._sign(self.metric) * goal:
-            return f"{self.metric} reached {evaluation.metrics[self.metric]:.6g}"
-        if settings.patience and len(self._rounds_since_best) >= settings.patience:
-            return f"{self.metric} has not improved since round {self.best_round or 0}"
-        return None
+
+    def _scorers(self, evaluation: Evaluation) -> frozenset[str]:
+        by_site = {} if self.metric in evaluation.central else evaluation.clients
+        return frozenset(n for n, own in by_site.items() if own.get(self.metric or "") is not None)
 
     def _score(self, evaluation: Evaluation) -> float | None:
-        metric = self.metric or next(iter(evaluation.metrics), "")
-        value = evaluation.metrics.get(metric)
-        return None if value is None else metric_sign(metric, self.settings) * value
+        value = evaluation.metrics.get(self.metric or "")
+        return None if value is None else self._sign(self.metric or "") * value
 
     def _sign(self, metric: str) -> int:
-        return metric_sign(metric, self.settings) if metric == self.metric else _usual_sign(metric)
+        return metric_sign(metric, self._settings) if metric == self.metric else _usual_sign(metric)

@@ -1,142 +1,229 @@
-"""The coordinator's dealings with single clients: their joins, and what each is asked."""
+"""The coordinator's dealings with single sites: their joins, and sending each what it is asked."""
 
+import json
 import time
-from collections.abc import Callable
-from pathlib import Path
+from collections.abc import Callable, Iterable
 
 from torch import Tensor
 
-from localsgd_common.errors import ModelError, ProtocolError
+from localsgd_common.errors import AccessError, ModelError, ProtocolError
 from localsgd_common.limits import MAX_CLIENTS, MAX_EXAMPLES
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import Layout
+from localsgd_common.settings.algorithms import choose_algorithm
+from localsgd_common.status import ClientStatus
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.learning.learner import framings_for
-from localsgd_server.run.answers import Intake, Request
-from localsgd_server.run.round import Rounds
+from localsgd_server.learning.learner import framings_for, sections_of
+from localsgd_server.run.answers import Answers, Request
+from localsgd_server.run.round import Phase, RoundMachine
+from localsgd_server.storage.folder import RunFolder
 from localsgd_server.storage.models import initial_weights
-from localsgd_server.storage.recorder import Journal
-from localsgd_server.transport.connection import Peer, Stream
+from localsgd_server.storage.recorder import Recorder
+from localsgd_server.transport.connection import Connection, Stream
 
 
-class Desk:
-    """Turns what clients send into events of the state machine, and calls `wake` after each."""
+class Sessions:
+    """Turns sites' comings and goings into events of the state machine, and then calls `wake`."""
 
     def __init__(
-        self, rounds: Rounds, journal: Journal, directory: Path, wake: Callable[[], None]
+        self, folder: RunFolder, machine: RoundMachine, recorder: Recorder, wake: Callable[[], None]
     ) -> None:
-        self.rounds = rounds
-        self.journal = journal
-        self.peers: dict[str, Peer] = {}
+        self.connections: dict[str, Connection] = {}
+        spool_bytes = folder.settings.spool_mb * 10**6
+        self.answers = Answers(machine, recorder, folder.directory, spool_bytes, wake)
         self.framings: Framings | None = None
-        self.layout_is_fixed = False
-        self.initial: Tensor | None = None
-        """The `init` file's weights, in the layout of the clients that have joined."""
-        self.request: Request | None = None
-        self.ending: pb.End | None = None
-        """Set once the run is over, for those who join or answer after that."""
-        self.intake = Intake(rounds, journal, directory, wake)
+        """Those of the run's model. While a new run gathers, they are those of whoever is there."""
+        self.last_refusal: tuple[str, str] | None = None
+        """A site that was refused for its weight and has not joined since, and the reason."""
+        self._folder = folder
+        self._machine = machine
+        self._recorder = recorder
         self._wake = wake
+        self._has_model = False
+        self._initial: Tensor | None = None
+        self._plain_rates: dict[str, float] = {}
+
+    def resume(self, framings: Framings, shown: Iterable[ClientStatus]) -> None:
+        """Carry on with a stored model, and with the traffic that the last status has `shown`."""
+        self.framings, self._has_model = framings, True
+        for each in shown:
+            self.connection(each.name, each.bytes_up, each.bytes_down)
+
+    def connection(self, name: str, bytes_up: int = 0, bytes_down: int = 0) -> Connection:
+        if name not in self.connections:
+            self.connections[name] = Connection(name, self._moved, bytes_up, bytes_down)
+        return self.connections[name]
+
+    def take_initial(self) -> Tensor | None:
+        """Hand over the `init` file's weights, in the layout of the sites that have joined."""
+        initial, self._initial = self._initial, None
+        return initial
+
+    @property
+    def needs_first_upload(self) -> bool:
+        return self._initial is None or bool(self.framings and self.framings.layout.frozen_bytes)
+
+    def plain_rates(self, names: Iterable[str]) -> list[float]:
+        """Return the learning rate with which each site joined, or 0 unless it has plain SGD."""
+        return [self._plain_rates[name] for name in names]
 
     # Coming and going
 
-    def peer(self, name: str) -> Peer:
-        if name not in self.peers:
-            self.peers[name] = Peer(name, lambda name: self.rounds.moved(name, time.monotonic()))
-        return self.peers[name]
+    def welcome(self) -> pb.Welcome:
+        settings = self._folder.settings
+        return pb.Welcome(
+            run_id=self._folder.run_id,
+            private=settings.private,
+            compression=settings.compression,
+            top_k=settings.top_k,
+            sections=sections_of(settings),
+            correction=choose_algorithm(settings).correction,
+            config=json.dumps(settings.config),
+            frozen_stay=settings.frozen == "local",
+        )
 
-    def join(self, name: str, stream: Stream, join: pb.Join) -> Peer:
+    def join(self, name: str, stream: Stream, join: pb.Join) -> Connection:
         if not 1 <= join.examples <= MAX_EXAMPLES:
-            raise ProtocolError(f"`examples` must be between 1 and {MAX_EXAMPLES:.0e}")
-        if name not in self.peers and len(self.peers) >= MAX_CLIENTS:
+            raise ProtocolError(
+                f"`examples` is {join.examples:,}; it must be 1 to {MAX_EXAMPLES:,}"
+            )
+        if name not in self.connections and len(self.connections) >= MAX_CLIENTS:
             raise ProtocolError(f"the run already has {MAX_CLIENTS:,} clients, which is the limit")
         self._agree_on_layout(name, join.layout)
-        peer, request = self.peer(name), self.request
-        if peer.stream:
-            peer.stream.cut()
-        peer.stream, peer.examples, peer.device = stream, join.examples, join.device[:64]
-        peer.plain_rate, peer.holds, peer.ticket = join.plain_rate, join.holds, join.ticket
-        peer.partial = (join.partial_version, join.partial_patch, join.partial_chunks)
-        peer.download_progress = 1.0
-        member = self.rounds.members.get(name)
-        if member is None or member.presence in ("lost", "left"):
-            self.journal.note("joined", name, f"joined with {join.examples:,} examples")
-        behind = join.stepping and request is not None and join.ticket != request.ticket
-        self.rounds.join(name, time.monotonic(), instance=stream.instance, behind=behind)
+        machine = self._machine
+        if not machine.ending:
+            self._check_weights(name, join.examples)
+        connection = self.connection(name)
+        connection.attach(stream, join)
         stream.send(pb.ServerMessage(joined=True))
-        if self.ending:
-            self._dismiss(peer, self.ending)
-        elif name in self.rounds.rejected:
-            self.intake.repeat_rejection(peer, join)
+        if machine.ending:
+            self._dismiss(connection, machine.ending)
+            return connection
+        site, request = machine.roster.sites.get(name), self.answers.request
+        if site is None or site.presence in ("lost", "left"):
+            self._recorder.note("joined", name, f"joined with {join.examples:,} examples")
+        behind = join.stepping and request is not None and join.ticket != request.ticket
+        machine.join(name, time.monotonic(), instance=stream.instance, behind=behind)
+        machine.roster.describe(name, join.examples, join.device[:64], join.evaluates)
+        self._plain_rates[name] = join.plain_rate
+        if name in machine.rejected:
+            self.answers.repeat_rejection(connection, join)
         else:
             self.dispatch([name])
         self._wake()
-        return peer
+        return connection
 
-    def disconnect(self, peer: Peer, stream: Stream, *, for_good: str | None = None) -> None:
-        """A stream ended. With a reason `for_good`, no round waits for the client to return."""
-        if peer.stream is not stream:
+    def disconnect(self, name: str, stream: Stream, for_good: str | None = None) -> None:
+        """A stream has ended. With a reason `for_good`, no round waits for the site to return."""
+        connection, machine = self.connections.get(name), self._machine
+        if connection is None or connection.stream is not stream:
             return
-        peer.stream = None
-        if for_good and not self.ending:
-            self.rounds.leave(peer.name)
-            self.journal.note("left", peer.name, for_good)
+        connection.detach()
+        if name not in machine.roster.sites:
+            return
+        if for_good and not machine.ending:
+            machine.leave(name)
+            self._recorder.note("left", name, for_good)
         else:
-            self.rounds.lose(peer.name, time.monotonic())
+            machine.roster.lose(name, time.monotonic())
         self._wake()
+
+    def expel(self, name: str, stream: Stream, why: str) -> None:
+        """Shut a site out, with its answer to the open request."""
+        if name in self.connections and self.connections[name].stream is stream:
+            self.answers.withdraw(name)
+            self.disconnect(name, stream, why)
+
+    def note_refusal(self, name: str, reason: str) -> None:
+        self._recorder.note("refused", name, reason)
+
+    def _moved(self, name: str) -> None:
+        self._machine.roster.moved(name, time.monotonic())
 
     def _agree_on_layout(self, name: str, message: pb.Layout) -> None:
         if self.framings and message == self.framings.layout.message:
             return
-        settings = self.rounds.settings
-        others = any(peer.stream for peer in self.peers.values() if peer.name != name)
+        settings, machine = self._folder.settings, self._machine
         layout = Layout(message, settings.max_model_mb * 1e6)
-        if self.framings and (self.layout_is_fixed or others):
+        others = any(each.stream for each in self.connections.values() if each.name != name)
+        if self.framings and (self._has_model or others or machine.phase is not Phase.GATHERING):
             self.framings.layout.require_same(layout)
-        elif self.ending:
+        elif machine.ending:
             raise ModelError("the run was stopped before it had a model")
         else:
             if settings.init:
-                self.initial = initial_weights(settings.init, layout, settings.private)
+                self._initial = initial_weights(settings.init, layout, settings.private)
             self.framings = framings_for(layout, settings)
 
-    # One round
+    def _check_weights(self, name: str, examples: int) -> None:
+        """Refuse a site that would all but decide the model alone. No-code sites count truly."""
+        settings, machine = self._folder.settings, self._machine
+        if self.last_refusal and self.last_refusal[0] == name:
+            self.last_refusal = None
+        if settings.weighting == "equal" or settings.no_code:
+            return
+        sites = machine.roster.sites
+        if machine.phase is Phase.GATHERING and (
+            len(sites) + 1 < machine.needed
+            or len({name, *machine.roster.connected()}) < machine.needed
+        ):
+            return
+        if found := machine.roster.too_heavy(name, examples, settings.max_weight):
+            heavy, count, share = found
+            reason = (
+                f"with {count:,} examples, {heavy} would hold {share:.2%} of the weight, and "
+                f"`max_weight` is {settings.max_weight:g}; correct its `examples`, or restart the "
+                "coordinator with `--max-weight 1`"
+            )
+            self.last_refusal = heavy, reason
+            if heavy == name:
+                raise AccessError(reason)
+            if stream := self.connection(heavy).stream:
+                self.note_refusal(heavy, reason)
+                self.disconnect(heavy, stream, "it was refused")
+                stream.end(pb.End(cause=pb.End.ACCESS_REFUSED, reason=reason))
 
-    def open(self, request: Request) -> None:
-        """Forget the last round's answers, and send `request` to whoever is asked."""
-        assert self.framings is not None
-        self.request = request
-        self.intake.open(request, self.framings)
-        for peer in self.peers.values():
-            peer.round_bytes_down = 0
-        self.dispatch(sorted(self.rounds.asked))
+    # Requests
+
+    def open(self, request: Request, names: list[str]) -> None:
+        """Forget the last request's answers, and send this one."""
+        self.answers.open(request)
+        self.dispatch(names)
 
     def dispatch(self, names: list[str]) -> None:
-        for name in names:
-            peer, request = self.peer(name), self.request
-            if not (request and peer.stream and self.rounds.owes(name)):
+        """Send the open request to those of these sites that owe an answer."""
+        request = self.answers.request
+        for connection in map(self.connection, names):
+            if not (request and connection.stream and self._machine.owes(connection.name)):
                 continue
-            if peer.ticket == request.ticket:
+            if connection.ticket == request.ticket:
                 wanted = pb.Wanted()
-                if upload := peer.upload:
+                if upload := self.answers.uploads.get(connection.name):
                     wanted.upload_id, wanted.upload_chunks = upload.report.upload_id, upload.chunks
-                peer.stream.send(pb.ServerMessage(wanted=wanted))
+                connection.tell(pb.ServerMessage(wanted=wanted))
             else:
-                peer.ticket = request.ticket
-                request.send(peer)
+                connection.hand_ticket(request.ticket)
+                request.send(connection)
 
-    def finish(self, cause: pb.End.Cause, reason: str) -> None:
-        """Tell the clients that the run is over."""
-        self.ending = pb.End(cause=cause, reason=reason)
-        if cause != pb.End.FINISHED:
-            self.request = None
-        for peer in self.peers.values():
-            self._dismiss(peer, self.ending)
-        self.intake.close()
+    def send_heartbeats(self, waiting: str | None) -> None:
+        """Tell each idle stream that the coordinator is there, and why it is `waiting` if it is."""
+        message = pb.ServerMessage(waiting=waiting)
+        for connection in self.connections.values():
+            if connection.stream and connection.stream.outbox.empty():
+                connection.tell(message)
 
-    def _dismiss(self, peer: Peer, ending: pb.End) -> None:
-        """A client that lacks the final model gets it first."""
-        if peer.stream:
-            if self.request and peer.ticket != self.request.ticket:
-                self.request.send(peer)
-            peer.stream.end(ending.cause, ending.reason)
+    def end(self, ending: pb.End) -> None:
+        """End the run, and tell the sites."""
+        self._machine.end(ending)
+        for connection in self.connections.values():
+            self._dismiss(connection, ending)
+        self.answers.close()
+
+    def _dismiss(self, connection: Connection, ending: pb.End) -> None:
+        """Send the End. A site that lacks the final model gets that first."""
+        request = self.answers.request
+        if stream := connection.stream:
+            has_result = ending.cause == pb.End.FINISHED and request and request.model is not None
+            if request and has_result and connection.ticket != request.ticket:
+                request.send(connection)
+            stream.end(ending)

@@ -4,23 +4,23 @@ import asyncio
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from localsgd_common.status import ClientState, ClientStatus, RunState, Status
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.run.coordinator import Coordinator
+from localsgd_server.run.round import Phase
 from localsgd_server.storage.models import export_model
-from localsgd_server.storage.stored_status import latest_metrics
-from localsgd_server.transport.connection import Peer
 
 
 class LiveRun:
-    """Use it on the coordinator's event loop."""
+    """What the HTTP front needs of a coordinator. Use it on the coordinator's event loop."""
 
     def __init__(self, coordinator: Coordinator) -> None:
         self.coordinator = coordinator
         self.directory = coordinator.folder.directory
         self.earlier_reason: Callable[[], str | None] = lambda: None
-        """What holds the run up before clients can join, such as agreeing on a schema."""
+        """What holds the run up before sites can join, such as agreeing on a schema."""
 
     def pause(self) -> None:
         self.coordinator.set_paused(True)
@@ -31,88 +31,106 @@ class LiveRun:
     def stop(self) -> None:
         self.coordinator.stop("stopped by the operator")
 
-    def change(self, rounds: int | None, local_steps: int | None) -> None:
-        changes = {"rounds": rounds, "local_steps": local_steps}
-        self.coordinator.change({key: value for key, value in changes.items() if value is not None})
+    def change(self, changes: dict[str, Any]) -> None:
+        self.coordinator.change(changes)
 
     async def export(self, path: Path) -> None:
         await asyncio.to_thread(export_model, self.directory, path)
 
     def status(self) -> Status:
         coordinator = self.coordinator
-        settings, learner, record = coordinator.settings, coordinator.learner, coordinator.record
-        state, reason = self._state()
-        steps = settings.local_steps if isinstance(settings.local_steps, int) else 0
+        settings, folder, learner = coordinator.settings, coordinator.folder, coordinator.learner
+        roster, results = coordinator.machine.roster, coordinator.results
+        state, reason = self.state()
         status = Status(
             state=state,
             reason=reason,
             round=coordinator.committed,
             rounds=settings.rounds,
-            local_steps=learner.plan.local_steps if learner else steps,
+            local_steps=self._local_steps(),
+            round_length=settings.round_length,
             algorithm=settings.algorithm,
-            metrics=latest_metrics(coordinator.logged, coordinator.scoreboard.metrics),
-            evaluation=coordinator.scoreboard.latest,
-            best_round=coordinator.scoreboard.best_round,
-            decision=coordinator.decision,
-            round_seconds=coordinator.round_seconds,
-            model_bytes=learner.model.layout.nbytes if learner else None,
-            clients=[
-                self._client(coordinator.desk.peer(name))
-                for name in sorted(coordinator.rounds.members)
-            ],
+            run_id=folder.run_id,
+            rollbacks=folder.progress.rollbacks,
+            config=settings.config,
+            metrics={},
+            metric=results.scoreboard.metric,
+            best_round=results.scoreboard.best_round,
+            kept_rounds=folder.checkpoints.rounds(),
+            clients=[self._client(name) for name in sorted(roster.sites)],
         )
-        if record:
-            status.heterogeneity = record.heterogeneity
-            status.heterogeneity_biased = record.heterogeneity_biased
-            status.drift, status.advice = record.drift, record.advice
-            if settings.round_seconds or coordinator.rounds.final:
-                status.local_steps = record.local_steps
-        if state == "training" and coordinator.round_seconds:
-            remaining = 0 if coordinator.rounds.final else settings.rounds - coordinator.committed
-            status.estimated_finish = time.time() + remaining * coordinator.round_seconds
+        results.figures.fill(status)
+        if learner:
+            status.model_bytes = learner.model.layout.nbytes
+            status.complete_round = min(roster.attendance.complete_round, status.round)
+            status.in_force = learner.memory.tuner.in_force(settings, learner.algorithm)
+        if state == "training" and status.round_seconds and not coordinator.training_is_over:
+            remaining = settings.rounds - coordinator.committed
+            status.estimated_finish = time.time() + remaining * status.round_seconds
         return status
 
-    def _state(self) -> tuple[RunState, str]:
-        coordinator, rounds = self.coordinator, self.coordinator.rounds
-        if ending := coordinator.desk.ending:
+    def state(self) -> tuple[RunState, str]:
+        """Return the run's state, and the reason for it."""
+        coordinator, machine = self.coordinator, self.coordinator.machine
+        if ending := machine.ending:
             return "finished" if ending.cause == pb.End.FINISHED else "failed", ending.reason
-        if coordinator.journal.problem:
-            return "paused", coordinator.journal.problem
-        if coordinator.paused:
-            return "paused", "paused by the operator"
-        if rounds.phase == "gathering":
-            return "waiting", self.earlier_reason() or rounds.reason
-        return "waiting" if rounds.stalled else "training", rounds.reason
+        if coordinator.recorder.problem:
+            return "paused", coordinator.recorder.problem
+        if coordinator.pause:
+            return "paused", coordinator.pause.reason
+        if stop := coordinator.folder.progress.ending:
+            return ("finished", stop.reason) if stop.delivered else ("stopping", machine.reason)
+        if machine.phase is Phase.GATHERING:
+            reason, refusal = machine.reason, coordinator.sessions.last_refusal
+            return "waiting", self.earlier_reason() or "; ".join([reason, *(refusal or ())[1:]])
+        return "waiting" if machine.stalled else "training", machine.reason
 
-    def _client(self, peer: Peer) -> ClientStatus:
-        learner = self.coordinator.learner
-        state, progress = self._activity(peer)
+    def _local_steps(self) -> int:
+        coordinator, steps = self.coordinator, self.coordinator.settings.local_steps
+        record = coordinator.results.figures.record
+        varies = coordinator.settings.round_length in ("epochs", "seconds")
+        if record and (varies or coordinator.training_is_over):
+            return record.local_steps
+        if coordinator.learner and coordinator.machine.phase is not Phase.GATHERING:
+            return 0 if varies else coordinator.learner.plan.local_steps
+        return 0 if varies or steps == "auto" else steps
+
+    def _client(self, name: str) -> ClientStatus:
+        learner, roster = self.coordinator.learner, self.coordinator.machine.roster
+        site, connection = roster.sites[name], self.coordinator.sessions.connection(name)
+        state, progress = self._activity(name)
         return ClientStatus(
-            name=peer.name,
+            name=name,
             state=state,
-            device=peer.device,
-            examples=peer.examples,
-            last_round=learner.counted_rounds.get(peer.name, 0) if learner else 0,
-            bytes_up=peer.bytes_up,
-            bytes_down=peer.bytes_down,
+            device=site.device,
+            examples=site.examples,
+            last_round=learner.memory.counted.get(name, (0, 0))[0] if learner else 0,
+            rounds_missed=roster.attendance.missed.get(name, 0),
+            bytes_up=connection.bytes_up,
+            bytes_down=connection.bytes_down,
             progress=progress,
         )
 
-    def _activity(self, peer: Peer) -> tuple[ClientState, float | None]:
-        rounds, name = self.coordinator.rounds, peer.name
-        member = rounds.members[name]
-        if rounds.final and name in rounds.reported:
+    def _activity(self, name: str) -> tuple[ClientState, float | None]:
+        machine, sessions = self.coordinator.machine, self.coordinator.sessions
+        site, absence = machine.roster.sites[name], machine.roster.attendance.absent.get(name)
+        ending = self.coordinator.folder.progress.ending
+        if site.finished:
             return "finished", None
-        if member.presence != "connected":
-            return "left" if member.presence == "left" else "lost", None
-        if member.late:
+        if ending and name in ending.absent and (absence is None or absence.rejected):
+            return "excluded", None
+        if site.presence != "connected":
+            return "left" if site.presence == "left" else "lost", None
+        if site.late:
             return "late", None
-        if name in rounds.reported:
+        if name in machine.rejected or (absence and (absence.rejected or machine.ending)):
+            return "excluded", None
+        if name in machine.answered:
             return "reported", None
-        if not rounds.owes(name):
+        if not machine.owes(name):
             return "idle", None
-        if peer.upload:
-            return "uploading", peer.upload.chunks / len(peer.upload.framing.chunks)
-        if peer.download_progress < 1:
-            return "downloading", peer.download_progress
+        if upload := sessions.answers.uploads.get(name):
+            return "uploading", upload.chunks / len(upload.framing.chunks)
+        if (progress := sessions.connection(name).download_progress) < 1:
+            return "downloading", progress
         return "training", None

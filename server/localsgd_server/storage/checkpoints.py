@@ -1,12 +1,16 @@
-"""Checkpoints: three safetensors files, each rewritten in place every third round.
+"""Checkpoints: a few safetensors files, called slots, each of which holds one round.
 
-Rewriting a file needs no new blocks and one flush, where write-and-rename needs three. A write that
-is cut spoils only the oldest of the three, and its checksum gives it away.
+A new round is written in place over one that is no longer wanted. That needs no new blocks and one
+flush, where write-and-rename needs three. A write that is cut spoils only that slot, and its
+checksum gives it away. The last three rounds always stay, and so does a series of older ones that
+thins out towards the start of the run, so keeping a round costs no copy.
 """
 
+import itertools
 import json
 import os
-from collections.abc import Mapping
+import shutil
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,13 +21,15 @@ from pydantic_core import to_json
 from torch import Tensor
 
 from localsgd_common.errors import StorageError
+from localsgd_common.files import flush_file, flush_folder
 from localsgd_common.model.layout import PAGE_BYTES, allocate, bytes_of, dtype_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER_NAME = "checkpoints"
-SLOTS = 3
+RECENT_ROUNDS = 3
+SERIES_STRIDE = 5
+"""Only every fifth round can join the series, so that most writes reuse a slot in the cache."""
 _MAX_HEADER_BYTES = 1 << 20
-_flush = getattr(os, "fdatasync", os.fsync)  # macOS has only the latter.
 
 State = dict[str, Any]
 """Tensors and JSON values, by name."""
@@ -34,34 +40,94 @@ class DamagedError(StorageError):
 
 
 class Checkpoints:
+    """A run's slots. One process writes them, and any may read."""
+
     def __init__(self, directory: Path) -> None:
         self.folder = directory / FOLDER_NAME
         self._writers: dict[int, _Writer] = {}
+        self._held = self._scan()
+        """The round in each slot, or None if it holds nothing whole."""
 
     def close(self) -> None:
         while self._writers:
             self._writers.popitem()[1].file.close()
 
-    def save(self, round: int, state: Mapping[str, Any]) -> None:
-        """Return once the round is on disk."""
-        # A file that someone has deleted would go on taking writes, and keep none of them.
-        if any(os.fstat(each.file.fileno()).st_nlink == 0 for each in self._writers.values()):
-            self.close()
-        if (slot := round % SLOTS) not in self._writers:
-            self._writers[slot] = _Writer(self.folder / f"{slot}.safetensors")
-        self._writers[slot].write(round, state)
+    def rounds(self) -> list[int]:
+        """Return the rounds that are kept, in order."""
+        return sorted(round for round in list(self._held.values()) if round is not None)
 
-    def latest(self) -> tuple[int, State] | None:
-        """Return the last round that reads back whole, and its state."""
-        found = []
-        for slot in range(SLOTS):
-            path = self.folder / f"{slot}.safetensors"
-            with suppress(DamagedError, FileNotFoundError), path.open("rb") as file:
-                found.append((_read_header(file)[0], path))
-        for _, path in sorted(found, reverse=True):
-            with suppress(DamagedError):
-                return _read(path)
+    def save(
+        self, round: int, state: Mapping[str, Any], pinned: Collection[int], series: int
+    ) -> None:
+        """Return once the round is on disk. Keep the `pinned` rounds, and `series` older ones."""
+        slot = self._choose_slot(round, pinned, series)
+        # A file that someone has deleted would go on taking writes, and keep none of them.
+        if slot in self._writers and os.fstat(self._writers[slot].file.fileno()).st_nlink == 0:
+            self.close()
+            self._held = self._scan()
+        self._held[slot] = None
+        if slot not in self._writers:
+            if len(self._writers) > 2 * RECENT_ROUNDS:
+                self.close()
+            self._writers[slot] = _Writer(self._path(slot))
+        self._writers[slot].write(round, state)
+        self._held[slot] = round
+
+    def latest(self, at_most: float = float("inf")) -> tuple[int, State] | None:
+        """Return the last round up to `at_most` that reads back whole, and its state."""
+        found = [(round, slot) for slot, round in self._scan().items() if round is not None]
+        for round, slot in sorted(found, reverse=True):
+            # A running coordinator may have put another round into the slot since the scan.
+            with suppress(DamagedError, FileNotFoundError):
+                if round <= at_most and (read := _read(self._path(slot)))[0] == round:
+                    return read
         return None
+
+    def discard_after(self, last_round: int) -> None:
+        later = [slot for slot, round in self._held.items() if (round or 0) > last_round]
+        for slot in later:
+            self._delete(slot)
+        if later:
+            flush_folder(self.folder)
+
+    def _choose_slot(self, round: int, pinned: Collection[int], series: int) -> int:
+        held = self.rounds()
+        needed = {*pinned, *range(round - RECENT_ROUNDS + 1, round)}
+        older = [each for each in held if each % SERIES_STRIDE == 0 and each not in needed]
+        wanted = needed.union(_thinned(older, round, series))
+        if not (free := [slot for slot, each in self._held.items() if each not in wanted]):
+            spare = [slot for slot, each in self._held.items() if each in older]
+            if spare and not self._has_room(spare[0]):
+                return min(spare, key=lambda slot: self._held[slot] or 0)
+            return next(slot for slot in itertools.count() if slot not in self._held)
+        for slot in free[2:]:  # `keep_rounds` has been lowered.
+            self._delete(slot)
+        return free[0]
+
+    def _has_room(self, like: int) -> bool:
+        """Whether another slot would leave room for the slots and models that a run must have."""
+        try:
+            size = self._path(like).stat().st_size
+        except FileNotFoundError:
+            return True
+        return shutil.disk_usage(self.folder).free > 4 * size
+
+    def _delete(self, slot: int) -> None:
+        if writer := self._writers.pop(slot, None):
+            writer.file.close()
+        self._path(slot).unlink(missing_ok=True)
+        del self._held[slot]
+
+    def _path(self, slot: int) -> Path:
+        return self.folder / f"{slot}.safetensors"
+
+    def _scan(self) -> dict[int, int | None]:
+        names = (path.stem for path in self.folder.glob("*.safetensors"))
+        held: dict[int, int | None] = dict.fromkeys(sorted(map(int, filter(str.isdecimal, names))))
+        for slot in held:
+            with suppress(DamagedError, FileNotFoundError), self._path(slot).open("rb") as file:
+                held[slot] = _read_header(file)[0]
+        return held
 
     def save_frozen(self, data: Tensor) -> None:
         writer = _Writer(self.folder / "frozen.safetensors")
@@ -73,14 +139,14 @@ class Checkpoints:
         return data
 
 
-def flush_folder(folder: Path) -> None:
-    """Make a new or renamed file's name survive a power cut."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _thinned(rounds: list[int], now: int, count: int) -> list[int]:
+    """Return `count` of `rounds`: the oldest, and others with gaps that grow with their age."""
+    kept = list(rounds)
+    while len(kept) > count:
+        after = [*kept[1:], now]
+        gaps = {i: (after[i] - kept[i - 1]) / (now - kept[i]) for i in range(1, len(kept))}
+        del kept[min(gaps, key=lambda place: gaps[place])]
+    return kept
 
 
 class _Writer:
@@ -114,7 +180,7 @@ class _Writer:
                 part = part[self.file.write(part) :]
         if length != self._length:
             self._length = self.file.truncate()
-        _flush(self.file.fileno())
+        flush_file(self.file.fileno())
 
 
 def _checksum(round: int, parts: Mapping[str, memoryview]) -> str:
@@ -146,7 +212,7 @@ def _read_header(file: BinaryIO) -> tuple[int, str, dict[str, int]]:
         if min(sizes.values()) < 0 or sum(sizes.values()) > os.fstat(file.fileno()).st_size:
             raise ValueError
         # A folder from a newer version is refused by its history, before this is reached.
-        if int(metadata["format"]) != FORMAT_VERSION:
+        if int(metadata["format"]) not in range(1, FORMAT_VERSION + 1):
             raise ValueError
         return int(metadata["round"]), metadata["checksum"], sizes
     except (ValueError, LookupError, TypeError, AttributeError):

@@ -1,89 +1,188 @@
-"""A run's folder: its lock, and the settings that it remembers between starts."""
+"""A run's folder: its lock, its settings, and how far the run has got."""
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 import filelock
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 from localsgd_common.errors import SettingsError, StorageError
 from localsgd_common.nocode.defaults import nocode_defaults
 from localsgd_common.settings import Settings, parse_settings
-from localsgd_common.settings.algorithms import choose_algorithm
-from localsgd_common.settings.fields import Lifetime, lifetime
+from localsgd_common.settings.compatibility import check_compatible
+from localsgd_common.settings.fields import Lifetime, NoCodeSettings, lifetime
+from localsgd_common.settings.sources import parse_fields
+from localsgd_server.storage import models
+from localsgd_server.storage.checkpoints import Checkpoints
 from localsgd_server.storage.history import History
-from localsgd_server.storage.models import BEST_MODEL
 
-NOT_REMEMBERED, FIXED, PICK_THE_BEST = (
-    [name for name in Settings.model_fields if lifetime(name) is kind]
-    for kind in (Lifetime.PER_START, Lifetime.FIXED, Lifetime.FIXED_BY_BEST)
-)
+_DECIDE_THE_STOP = {"patience", "stop_at", "metric", "metric_mode"}
 
 
 class Ending(BaseModel):
-    """Training is over, until `rounds` is raised."""
+    """Training is over, until a restart asks for more."""
 
     reason: str
     round: int
     rounds: int
     delivered: bool = False
-    """The clients have had the final model."""
+    """The sites have had the final model."""
+    absent: list[str] = []
+    """The sites that the final model lacks."""
+    incomplete: bool = False
+    """Not every site saw the run through, and `reason` names them."""
+
+
+class Pause(BaseModel):
+    reason: str
+    blew_up: bool = False
+
+
+class Progress(BaseModel):
+    """What a run knows of itself beside its rounds. Each field is a document of the history."""
+
+    ending: Ending | None = None
+    pause: Pause | None = None
+    gather: bool = False
+    """The run had ended and its sites have gone, so it waits for them as a new run does."""
+    rollbacks: int = 0
+    discard_after: int | None = None
+    """Later rounds are being deleted. Whoever opens the folder next finishes that."""
+    extended_after: int = -1
+    """The round after which a run that had ended was given more to do."""
+    called_back: int = 0
+    """The last round that the user's `on_round` has dealt with."""
+
+    @property
+    def delivered(self) -> bool:
+        return self.ending is not None and self.ending.delivered
 
 
 class RunFolder:
-    """Held by one coordinator at a time."""
+    """Held by one process at a time. Opening it stores nothing; `take_up` does."""
 
-    def __init__(self, directory: Path, given: Mapping[str, Any]) -> None:
-        """Open or create the folder. `given` is what the user set for this start."""
+    def __init__(
+        self, directory: Path, given: Mapping[str, Any], custom: Collection[str] = ()
+    ) -> None:
+        """Open or create the folder.
+
+        `given` is what the user set for this start, and `custom` names the settings for which
+        they passed functions of their own.
+        """
         self.directory = directory
         if not directory.exists():
-            _complete(given)  # A wrong setting should leave no folder behind.
-        self._lock = filelock.FileLock(directory / "lock", timeout=2, thread_local=False)
+            _check_given(_complete(given), given, custom)  # A mistake leaves no folder behind.
+        lock = filelock.FileLock(directory / "lock", timeout=2, thread_local=False)
         try:
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock.acquire()
+            lock.acquire()
         except filelock.Timeout:
             raise StorageError(f"another coordinator is using {directory}") from None
         except OSError as error:
             raise StorageError(f"cannot use {directory} for a run: {error.strerror}") from None
         with ExitStack() as stack:
-            stack.callback(self._lock.release)
+            stack.callback(lock.release)
             self.history = stack.enter_context(closing(History(directory, create=True)))
-            self.settings = self._merge(given)
+            self.checkpoints = stack.enter_context(closing(Checkpoints(directory)))
             self.run_id: str = self._read("run_id") or secrets.token_hex(8)
+            stored = {name: self._read(name) for name in Progress.model_fields}
+            self.progress = Progress(**{k: v for k, v in stored.items() if v is not None})
+            self._discard_later_rounds()
+            self._custom = custom
+            self.changed: list[str] = []
+            """The remembered settings to which this start gives other values."""
+            self.settings = self._merge(given)
+            _check_given(self.settings, given, custom)
             self.close = stack.pop_all().close
 
-    def require_same_parts(self, **custom: bool) -> None:
+    def take_up(self) -> bool:
+        """Begin or carry on the run under this start's settings.
+
+        If the run has ended and they ask for no more training, store nothing and return False.
+        """
+        self._require_same_parts()
+        ending, pause, done = self.progress.ending, self.progress.pause, self.history.last_round()
+        if ending and self.history.document("layout"):
+            longer = self.settings.rounds != ending.rounds or _DECIDE_THE_STOP & set(self.changed)
+            if not (longer and self.settings.rounds > done):
+                own = {k: v for k, v in self.settings if lifetime(k) is Lifetime.PER_START}
+                self.settings = parse_settings(self._read("settings") | own)
+                return False
+            self.reopen(done, extended_after=done, pause=None)
+        elif ending:
+            self.record(ending=None, pause=None)
+        elif pause and pause.blew_up and self.changed:
+            self.record(pause=None)  # The operator has done what the pause asked for.
+        self._remember(self.settings)
+        return True
+
+    def record(self, *, flush: bool = True, **changes: Any) -> None:
+        """Change fields of `progress`, all or none."""
+        with self.history.transaction():
+            for name, value in changes.items():
+                self.history.put_document(name, to_json(value).decode())
+        if flush:
+            self.history.flush()
+        self.progress = self.progress.model_copy(update=changes)
+
+    def change(self, changes: Mapping[str, Any], under_way: int) -> None:
+        """Change settings during round `under_way`. Names in `config` are merged into it."""
+        now, changes = self.settings, dict(changes)
+        if "local_steps" in changes and (now.round_seconds or now.local_epochs):
+            other = "round_seconds" if now.round_seconds else "local_epochs"
+            raise SettingsError(f"`local_steps` has no effect while `{other}` sets H")
+        if "config" in changes:
+            changes["config"] = now.config | changes["config"]
+        settings = parse_settings(now.model_dump() | changes)
+        if settings.rounds < under_way:
+            raise SettingsError(f"round {under_way} is under way; `rounds` cannot be less")
+        self._remember(settings)
+
+    def roll_back(self, round: int, pause: Pause | None) -> None:
+        """Discard every round after `round`, which must be a kept one."""
+        if self.progress.discard_after is None:
+            self.reopen(round, rollbacks=self.progress.rollbacks + 1, pause=pause)
+        self._discard_later_rounds()
+
+    def reopen(self, round: int, **changes: Any) -> None:
+        """Make `round` the last one of a run that has not ended."""
+        progress = self.progress
+        if progress.ending:
+            changes |= {"ending": None, "gather": progress.delivered}
+        changes.setdefault("extended_after", min(progress.extended_after, round))
+        self.record(discard_after=round, called_back=min(progress.called_back, round), **changes)
+        self._discard_later_rounds()
+
+    def _discard_later_rounds(self) -> None:
+        if (round := self.progress.discard_after) is not None:
+            self.checkpoints.discard_after(round)
+            self.history.forget_after(round)
+            models.set_results_aside(self.directory, round)
+            self.record(discard_after=None)
+
+    def _remember(self, settings: Settings) -> None:
+        parts = {part: part in self._custom for part in ("aggregate", "outer")}
+        with self.history.transaction():
+            self.history.put_document("run_id", json.dumps(self.run_id))
+            self.history.put_document("settings", settings.model_dump_json())
+            self.history.put_document("given", json.dumps(self._given))
+            self.history.put_document("custom_parts", json.dumps(parts))
+        self.settings = settings
+
+    def _require_same_parts(self) -> None:
         """The folder cannot hold a user's own functions, only which of them the run began with."""
         stored = self._read("custom_parts") if self.history.document("layout") else None
         for part, own in (stored or {}).items():
-            if own != custom[part]:
+            if own != (part in self._custom):
                 raise SettingsError(
                     f"the run in {self.directory} was started {'with' if own else 'without'} its "
                     f"own `{part}` function; resume it the same way"
                 )
-        self.history.put_document("custom_parts", json.dumps(custom))
-
-    def remember(self, settings: Settings) -> None:
-        """Store the settings in force, which may have been changed through the REST API."""
-        self.history.put_document("run_id", json.dumps(self.run_id))
-        self.history.put_document("settings", settings.model_dump_json())
-        self.history.put_document("given", json.dumps(self._given))
-        self.settings = settings
-
-    @property
-    def ending(self) -> Ending | None:
-        stored = self._read("ending")
-        return Ending.model_validate(stored) if stored else None
-
-    @ending.setter
-    def ending(self, ending: Ending | None) -> None:
-        self.history.put_document("ending", ending.model_dump_json() if ending else "null")
-        self.history.flush()
 
     def _read(self, name: str) -> Any:
         return json.loads(self.history.document(name) or "null")
@@ -91,34 +190,55 @@ class RunFolder:
     def _merge(self, given: Mapping[str, Any]) -> Settings:
         """Keep what the run had, except where this command differs from the last one."""
         started = self.history.document("layout") or self.history.document("model_card")
-        stored = self._read("settings") if started else None
-        if stored is None:
+        if not started or self._read("settings") is None:
             settings = _complete(given)
             self._given = settings.model_dump(mode="json", include=set(given))
             return settings
-        kept = {key: value for key, value in stored.items() if key not in NOT_REMEMBERED}
-        asked = parse_settings(kept | dict(given)).model_dump(mode="json", include=set(given))
-        picked = PICK_THE_BEST if (self.directory / BEST_MODEL).exists() else ()
-        for key in (*FIXED, *picked):
-            if key in asked and asked[key] != stored[key]:
+        stored = parse_fields(self._read("settings")).model_dump(mode="json")
+        kept = {k: v for k, v in stored.items() if lifetime(k) is not Lifetime.PER_START}
+        asked = parse_fields(given).model_dump(mode="json", include=set(given))
+        fixed = {Lifetime.FIXED}
+        if (self.directory / models.BEST_MODEL).exists():
+            fixed.add(Lifetime.FIXED_BY_BEST)
+        for key, value in asked.items():
+            if lifetime(key) in fixed and value != stored[key]:
                 raise SettingsError(
                     f"`{key}` is {stored[key]!r} in {self.directory}, and cannot change to "
-                    f"{asked[key]!r} during a run; use a new folder"
+                    f"{value!r} during a run; use a new folder"
                 )
         earlier = self._read("given") or {}
         self._given = earlier | asked
-        changed = {
-            key: value
-            for key, value in asked.items()
-            if key not in kept or key not in earlier or earlier[key] != value
-        }
+        changed = _differences(asked, {k: v for k, v in earlier.items() if k in kept})
+        if "config" in changed:
+            table = _differences(changed["config"], earlier.get("config", {}))
+            changed["config"] = kept["config"] | table
+        # Asking for one way to set the length of a round drops the way that the run had.
+        if lengths := {"local_steps", "local_epochs", "round_seconds"} & changed.keys():
+            for key in {"local_steps", "local_epochs", "round_seconds"} - lengths - asked.keys():
+                changed[key] = Settings.model_fields[key].default
+                self._given.pop(key, None)
         settings = _complete(kept | changed)
+        self.changed = [key for key in _differences(changed, kept) if key in kept]
         if settings.rounds < (done := self.history.last_round()):
             raise SettingsError(f"`rounds` is {settings.rounds}, but the run has done {done}")
         return settings
 
 
+def _differences(new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in new.items() if key not in old or old[key] != value}
+
+
 def _complete(given: Mapping[str, Any]) -> Settings:
-    settings = parse_settings(nocode_defaults(given) | dict(given))
-    choose_algorithm(settings)
-    return settings
+    return parse_settings(nocode_defaults(given) | dict(given))
+
+
+def _check_given(settings: Settings, given: Collection[str], custom: Collection[str]) -> None:
+    """Refuse what would be accepted and then have no effect, or a wrong one."""
+    check_compatible(settings, custom)
+    if not settings.no_code:
+        for name in NoCodeSettings.model_fields:
+            if name in given and getattr(settings, name) is not None:
+                raise SettingsError(
+                    f"`{name}` is for the built-in models, which need `target`. Sites that call "
+                    f"`join` can read a value from `run.config`: give `--config {name}=VALUE`"
+                )

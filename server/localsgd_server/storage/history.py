@@ -135,7 +135,7 @@ class History:
         self._write("INSERT INTO events VALUES (NULL, ?, ?, ?, ?)", row)
 
     def forget_after(self, last_round: int) -> None:
-        """Drop rounds whose checkpoint was damaged, since they will be run again."""
+        """Drop the rounds after this one, which will be run again."""
         self._write("DELETE FROM rounds WHERE round > ?", [last_round])
         self._write("DELETE FROM evaluations WHERE round > ?", [last_round])
 

@@ -1,25 +1,30 @@
 """Models as users bring and take them: safetensors files with their own tensor names."""
 
-import os
-from collections.abc import Iterator, Sequence
-from contextlib import closing
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from google.protobuf import json_format
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from localsgd_common.errors import StorageError
+from localsgd_common.files import flush_folder, replacing
 from localsgd_common.model.layout import BUFFER, FROZEN, Layout, allocate, digest, mismatch
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.storage.checkpoints import Checkpoints, flush_folder
+from localsgd_server.storage.checkpoints import RECENT_ROUNDS, Checkpoints
 from localsgd_server.storage.history import History
 
 FORMAT_VERSION = 1
 FINAL_MODEL = "model.safetensors"
 BEST_MODEL = "best.safetensors"
+COMPLETE_MODEL = "complete.safetensors"
+"""The last model that had every site, in a run that ended without one."""
 
 
 def store_layout(history: History, layout: Layout) -> None:
@@ -32,12 +37,17 @@ def stored_layout(history: History) -> Layout | None:
     return Layout(json_format.Parse(text, pb.Layout())) if text else None
 
 
-def state_dict(layout: Layout, published: Tensor, checkpoints: Checkpoints) -> dict[str, Tensor]:
-    """Return the model by name. Its trainable tensors and buffers are views of `published`."""
-    frozen = checkpoints.frozen() if layout.frozen_bytes else allocate(8)
+def state_dict(
+    layout: Layout, published: Tensor, checkpoints: Checkpoints | None
+) -> dict[str, Tensor]:
+    """Return the model by name. Its trainable tensors and buffers are views of `published`.
+
+    Frozen tensors come from `checkpoints`. They are left out without it, or if the run has none.
+    """
+    frozen = checkpoints.frozen() if checkpoints and layout.frozen_bytes else allocate(8)
     tensors = {}
     for slot in layout.slots:
-        if (is_frozen := slot.kind == FROZEN) and layout.message.frozen_stay:
+        if (is_frozen := slot.kind == FROZEN) and (layout.message.frozen_stay or not checkpoints):
             continue
         tensors[slot.name] = slot.view(frozen, layout.nbytes) if is_frozen else slot.view(published)
         # A strict `load_state_dict` wants every name, and safetensors stores no ties.
@@ -45,43 +55,92 @@ def state_dict(layout: Layout, published: Tensor, checkpoints: Checkpoints) -> d
     return tensors
 
 
-def write_model(path: Path, tensors: dict[str, Tensor], round: int, card: str | None) -> None:
+@dataclass(frozen=True)
+class Labels:
+    """What a model file says about itself."""
+
+    round: int
+    card: str | None = None
+    absent: Sequence[str] = ()
+    """The sites that its round went without."""
+    reason: str | None = None
+    """How the run ended, if this is its final model."""
+
+    def metadata(self) -> dict[str, str]:
+        optional = {
+            "localsgd.model_card": self.card,
+            "localsgd.absent": json.dumps(self.absent) if self.absent else None,
+            "localsgd.reason": self.reason,
+        }
+        always = {"format": "pt", "localsgd.format": FORMAT_VERSION, "localsgd.round": self.round}
+        return {k: str(v) for k, v in always.items()} | {k: v for k, v in optional.items() if v}
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    weights: dict[str, Tensor]
+    labels: Labels
+
+
+def write_model(path: Path, tensors: Mapping[str, Tensor], labels: Labels) -> None:
     """Replace `path` in one step, so that a crash leaves the old file or the new."""
-    metadata = {
-        "format": "pt",
-        "localsgd.format": str(FORMAT_VERSION),
-        "localsgd.round": str(round),
-    }
-    if card:
-        metadata["localsgd.model_card"] = card
-    partial = path.with_name(f".{path.name}.partial")
     try:
-        save_file(tensors, partial, metadata)
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-        flush_folder(path.parent)
+        with replacing(path) as temporary:
+            save_file(dict(tensors), temporary, labels.metadata())
     except SafetensorError as error:
         raise OSError(str(error)) from error
-    finally:
-        partial.unlink(missing_ok=True)
 
 
-def export_model(directory: Path, out: Path) -> int:
-    """Write the last committed model of a live or stopped run, and return its round."""
+def round_of(path: Path) -> int | None:
+    """Return the round of a model file, or None if there is no such file or it is damaged."""
+    with suppress(FileNotFoundError, SafetensorError, LookupError), safe_open(path, "pt") as file:
+        return int((file.metadata() or {})["localsgd.round"])
+    return None
+
+
+def set_results_aside(directory: Path, last_round: int) -> None:
+    """The run will go on from `last_round`, so files that pass for its results get other names."""
+    for name in (FINAL_MODEL, COMPLETE_MODEL, BEST_MODEL):
+        round = round_of(directory / name)
+        if round is not None and (name != BEST_MODEL or round > last_round):
+            (directory / name).replace(directory / f"former-{name}")
+            flush_folder(directory)
+
+
+def read_round(
+    directory: Path, at_most: int | None = None, *, trained_only: bool = False
+) -> StoredModel:
+    """Return the last kept model of a live or stopped run, up to round `at_most`."""
     with closing(History(directory)) as history:
         layout, card = stored_layout(history), history.document("model_card")
     checkpoints = Checkpoints(directory)
+    limit = math.inf if at_most is None else at_most
+    # A run with very quick rounds can overwrite its newest slots while they are being read.
+    newest = max((round for round in checkpoints.rounds() if round <= limit), default=0)
+    for _ in range(20):
+        if (latest := checkpoints.latest(limit)) and latest[0] > newest - RECENT_ROUNDS:
+            break
+    if layout is None or latest is None:
+        kept = ", ".join(map(str, checkpoints.rounds())) if layout else ""
+        which = f"no round up to {at_most}; it keeps {kept}" if kept else "no committed model"
+        raise StorageError(f"{directory} holds {which}")
+    round, state = latest
+    weights = state_dict(layout, state["published"], None if trained_only else checkpoints)
+    return StoredModel(
+        weights, Labels(round, card, [*state.get("attendance", {}).get("absent", ())])
+    )
+
+
+def export_model(
+    directory: Path, out: Path, at_most: int | None = None, *, trained_only: bool = False
+) -> Labels:
+    """Write what `read_round` gives to `out`, and return its labels."""
     try:
-        # A run with very quick rounds can overwrite all three files while they are being read.
-        latest = next(filter(None, (checkpoints.latest() for _ in range(20))), None)
-        if layout is None or latest is None:
-            raise StorageError(f"{directory} holds no committed model")
-        round, state = latest
-        write_model(out, state_dict(layout, state["published"], checkpoints), round, card)
+        stored = read_round(directory, at_most, trained_only=trained_only)
+        write_model(out, stored.weights, stored.labels)
     except OSError as error:
         raise StorageError(f"cannot export to {out}: {error}") from None
-    return round
+    return stored.labels
 
 
 def read_model(path: Path) -> dict[str, Tensor]:

@@ -1,4 +1,4 @@
-"""Writing to the run folder: events at once, and everything that matters until it succeeds."""
+"""Writing to the run folder when the disk may be full."""
 
 import asyncio
 import logging
@@ -17,12 +17,14 @@ logger = logging.getLogger("localsgd.server")
 RETRY_SECONDS = 1.0
 MAX_UNWRITTEN_EVENTS = 10_000
 STORAGE_ERRORS = (OSError, sqlite3.DatabaseError)
-_FAULTS = ("lost", "late", "refused", "revoked", "rejected", "storage")
+_FAULTS = ("lost", "late", "refused", "revoked", "rejected", "storage", "rollback")
 
 Result = TypeVar("Result")
 
 
-class Journal:
+class Recorder:
+    """Writes events to the log and the history, and retries other writes until they succeed."""
+
     def __init__(self, history: History) -> None:
         self.history = history
         self._problems: dict[object, str] = {}
@@ -33,9 +35,11 @@ class Journal:
         """Why a write is being held up, if one is."""
         return next(iter(self._problems.values()), None)
 
-    def note(self, kind: EventKind, client: str | None, message: str) -> None:
+    def note(
+        self, kind: EventKind, client: str | None, message: str, *, warn: bool = False
+    ) -> None:
         """Log an event and record it. On a full disk it is recorded with a later one."""
-        level = logging.WARNING if kind in _FAULTS else logging.INFO
+        level = logging.WARNING if warn or kind in _FAULTS else logging.INFO
         if kind != "failed":  # That one is raised, and so reaches the user once.
             text = f"{client}: {message}" if client else message
             logger.log(level, "%s", text, extra={"fields": {"event": kind, "client": client}})

@@ -1,5 +1,6 @@
 """A run's status from its folder, whether its coordinator is alive, has exited or was killed."""
 
+import json
 import sqlite3
 import sys
 from contextlib import closing, suppress
@@ -8,7 +9,8 @@ from pathlib import Path
 import filelock
 
 from localsgd_common.errors import StorageError
-from localsgd_common.status import Metrics, Status
+from localsgd_common.status import Status
+from localsgd_server.storage.figures import Figures
 from localsgd_server.storage.history import History
 
 NOT_RUNNING = "the coordinator is not running; start it again to resume"
@@ -24,10 +26,10 @@ def read_status(directory: Path) -> Status:
                 raise StorageError(f"the run in {directory} has not started yet")
             status = Status.model_validate_json(document)
             _catch_up(status, history)
+            if not running:
+                _mark_stopped(status, history)
         except (sqlite3.Error, ValueError) as error:
             raise StorageError(f"the history in {directory} is damaged: {error}") from error
-    if not running:
-        _mark_stopped(status)
     return status
 
 
@@ -54,40 +56,47 @@ def is_running(directory: Path) -> bool:
     return False
 
 
-def latest_metrics(logged: Metrics, evaluated: Metrics) -> Metrics:
-    """Evaluation keeps its names. A logged metric of the same name becomes `train_<name>`."""
-    renamed = {f"train_{name}" if name in evaluated else name: v for name, v in logged.items()}
-    return renamed | evaluated
-
-
 def _catch_up(status: Status, history: History) -> None:
     """The document is written about once a second, and rounds may come faster."""
+    last = history.rounds(history.last_round() - 1, limit=1)
     (evaluated,) = history.database.execute("SELECT max(round) FROM evaluations").fetchone()
+    if status.rollbacks != json.loads(history.document("rollbacks") or "0"):
+        _wind_back(status, min(status.round, history.last_round()), history)
+    figures = Figures()
+    figures.resume(last[0] if last else None, status)
     for evaluation in history.evaluations((evaluated or 0) - 1):
-        status.evaluation = evaluation
-    logged: Metrics = {}
-    for record in history.rounds(max(history.last_round() - 1, status.round), limit=1):
+        figures.add_evaluation(evaluation)
+    figures.fill(status)
+    if last and (record := last[0]).round > status.round:
         if status.state in ("waiting", "training"):
             status.state, status.reason = "training", ""  # What it waited for has come.
-        status.round = record.round
-        status.local_steps = record.local_steps
-        status.drift = record.drift
-        status.heterogeneity = record.heterogeneity
-        status.heterogeneity_biased = record.heterogeneity_biased
-        status.advice = record.advice
-        logged = record.metrics
+        status.round, status.local_steps = record.round, record.local_steps
         counted = {client.name for client in record.clients}
         for client in status.clients:
             if client.name in counted:
                 client.last_round = record.round
-    status.metrics |= latest_metrics(logged, status.evaluation.metrics if status.evaluation else {})
 
 
-def _mark_stopped(status: Status) -> None:
+def _wind_back(status: Status, round: int, history: History) -> None:
+    """Remove what the status says of rounds that a rollback has since discarded."""
+    status.state, status.reason, status.round = "waiting", "", round
+    status.rollbacks = json.loads(history.document("rollbacks") or "0")
+    status.metrics, status.coverage, status.in_force, status.decision = {}, {}, [], None
+    status.kept_rounds = [kept for kept in status.kept_rounds if kept <= round]
+    status.complete_round = min(status.complete_round or 0, round)
+    if (status.best_round or 0) > round:
+        status.best_round = None
+    for client in status.clients:
+        client.state, client.last_round = "lost", min(client.last_round, round)
+
+
+def _mark_stopped(status: Status, history: History) -> None:
     if status.state not in ("finished", "failed"):
-        status.state, status.reason = "paused", NOT_RUNNING
+        pause = json.loads(history.document("pause") or "null")
+        reasons = [pause["reason"], NOT_RUNNING] if pause else [NOT_RUNNING]
+        status.state, status.reason = "paused", "; ".join(reasons)
     status.estimated_finish = None
     for client in status.clients:
         client.progress = None
-        if client.state not in ("finished", "left"):
-            client.state = "finished" if status.state == "finished" else "lost"
+        if client.state not in ("finished", "left", "excluded"):
+            client.state = "lost"

@@ -1,9 +1,8 @@
-"""The gRPC side of the training stream: the handshake, then one reader and one writer a client."""
+"""The gRPC side of the training stream: the handshake, then one reader and one writer a site."""
 
 import asyncio
-import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Protocol
 
@@ -11,12 +10,11 @@ import grpc
 
 from localsgd_common import wire
 from localsgd_common.errors import AccessError, Error, ModelError, ProtocolError
-from localsgd_common.limits import HEARTBEAT_SECONDS, MAX_UNASKED_MESSAGES_PER_SECOND
-from localsgd_common.settings.algorithms import choose_algorithm
+from localsgd_common.limits import MAX_UNASKED_MESSAGES_PER_SECOND
+from localsgd_common.model.framing import Framings
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.run.sessions import Desk
-from localsgd_server.transport.connection import Peer, Stream, SupersededError
-from localsgd_server.transport.upload import BadUpdateError, Upload
+from localsgd_server.transport.connection import Connection, Stream, SupersededError
+from localsgd_server.transport.upload import Upload
 
 HELLO_SECONDS = 30.0
 # Between Welcome and Join a client hashes its frozen weights, which may be many gigabytes.
@@ -28,19 +26,55 @@ Context = grpc.aio.ServicerContext[bytes, bytes]
 _CAUSES = {ModelError: pb.End.MODEL_REFUSED, AccessError: pb.End.ACCESS_REFUSED}
 
 
-class CallerCheck(Protocol):
-    """Who is calling, and whether they may."""
+class Identities(Protocol):
+    """Who may call."""
 
-    async def identify(self, context: Context) -> str: ...
+    async def identify(self, context: Context) -> str:
+        """Return the caller's name, or end its call."""
 
-    def admitted(self, name: str, context: Context) -> bool: ...
+    def admitted(self, name: str, context: Context) -> bool:
+        """Whether the invite with which a stream was opened still holds."""
+
+
+class Inbox(Protocol):
+    """Where a run takes its sites' answers."""
+
+    async def take_report(self, connection: Connection, report: pb.Report) -> Upload | bool: ...
+
+    async def take_chunk(
+        self, connection: Connection, upload: Upload, message: pb.ClientMessage, data: memoryview
+    ) -> bool: ...
+
+    def break_off(self, connection: Connection, upload: Upload) -> None: ...
+
+
+class Reception(Protocol):
+    """What the service needs of a run. `run/sessions.py` describes each method."""
+
+    @property
+    def connections(self) -> Mapping[str, Connection]: ...
+
+    @property
+    def answers(self) -> Inbox: ...
+
+    @property
+    def framings(self) -> Framings | None: ...
+
+    def welcome(self) -> pb.Welcome: ...
+
+    def join(self, name: str, stream: Stream, join: pb.Join) -> Connection: ...
+
+    def disconnect(self, name: str, stream: Stream, for_good: str | None = None) -> None: ...
+
+    def expel(self, name: str, stream: Stream, why: str) -> None: ...
+
+    def note_refusal(self, name: str, reason: str) -> None: ...
 
 
 class TrainingService:
-    def __init__(self, desk: Desk, access: CallerCheck, run_id: str) -> None:
-        self._desk = desk
-        self._access = access
-        self._run_id = run_id
+    def __init__(self, run: Reception, identities: Identities) -> None:
+        self._run = run
+        self._identities = identities
         self._live: dict[Callable[[], bool], Callable[[], None]] = {}
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -58,17 +92,9 @@ class TrainingService:
                 if not admitted():
                     expel()
 
-    async def keep_talking(self) -> None:
-        """Send heartbeats, so that a client with a slow upload has no cause to ping."""
-        while True:
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-            for peer in self._desk.peers.values():
-                if peer.stream and peer.stream.outbox.empty():
-                    peer.stream.send(pb.ServerMessage())
-
     async def _session(self, _: object, context: Context) -> None:
-        name = await self._access.identify(context)
-        loop, desk = asyncio.get_running_loop(), self._desk
+        name = await self._identities.identify(context)
+        loop = asyncio.get_running_loop()
         done: asyncio.Future[tuple[grpc.StatusCode, str] | None] = loop.create_future()
 
         def stop(status: tuple[grpc.StatusCode, str] | None = None) -> None:
@@ -76,12 +102,10 @@ class TrainingService:
                 done.set_result(status)
 
         def admitted() -> bool:
-            return self._access.admitted(name, context)
+            return self._identities.admitted(name, context)
 
         def expel() -> None:
-            if (peer := desk.peers.get(name)) and peer.stream is stream:
-                desk.intake.withdraw(peer)
-                desk.disconnect(peer, stream, for_good="its invite was revoked")
+            self._run.expel(name, stream, "its invite was revoked")
             stop((grpc.StatusCode.UNAUTHENTICATED, "the invite has been revoked"))
 
         stream = Stream(lambda: stop((grpc.StatusCode.UNAVAILABLE, "a newer stream took over")))
@@ -95,28 +119,25 @@ class TrainingService:
             del self._live[admitted]
             reader.cancel()
             writer.cancel()
-            if name in desk.peers:
-                desk.disconnect(desk.peers[name], stream)
+            self._run.disconnect(name, stream)
         if status:
             await context.abort(*status)
 
     async def _read(self, name: str, stream: Stream, context: Context) -> None:
-        peer = None
         try:
-            peer = await self._greet(name, stream, context)
-            await self._receive(peer, stream, context)
+            connection = await self._greet(name, stream, context)
+            await self._receive(connection, stream, context)
         except Error as error:
-            self._desk.journal.note("refused", name, str(error))
-            if peer:
-                self._desk.disconnect(peer, stream, for_good="it broke the protocol")
-            stream.end(_CAUSES.get(type(error), pb.End.PROTOCOL_BROKEN), str(error))
+            self._run.note_refusal(name, str(error))
+            self._run.disconnect(name, stream, for_good="it broke the protocol")
+            cause = _CAUSES.get(type(error), pb.End.PROTOCOL_BROKEN)
+            stream.end(pb.End(cause=cause, reason=str(error)))
         except (EOFError, TimeoutError):
             pass
         finally:
             stream.outbox.put_nowait(None)
 
-    async def _greet(self, name: str, stream: Stream, context: Context) -> Peer:
-        settings = self._desk.rounds.settings
+    async def _greet(self, name: str, stream: Stream, context: Context) -> Connection:
         hello = (await _expect("hello", context, HELLO_SECONDS)).hello
         if hello.protocol != pb.PROTOCOL_VERSION:
             raise ProtocolError(
@@ -124,65 +145,54 @@ class TrainingService:
                 f"{pb.PROTOCOL_VERSION}; install the same localsgd on both"
             )
         stream.instance = hello.instance
-        welcome = pb.Welcome(
-            run_id=self._run_id,
-            private=settings.private,
-            compression=settings.compression,
-            top_k=settings.top_k,
-            sections=["controls"] * (choose_algorithm(settings).correction == "control"),
-            correction=choose_algorithm(settings).correction,
-            config=json.dumps(settings.config),
-            frozen_stay=settings.frozen == "local",
-        )
-        stream.send(pb.ServerMessage(welcome=welcome))
+        stream.send(pb.ServerMessage(welcome=self._run.welcome()))
         join = (await _expect("join", context, JOIN_SECONDS)).join
         await self._require_name_free(name, stream)
-        return self._desk.join(name, stream, join)
+        return self._run.join(name, stream, join)
 
     async def _require_name_free(self, name: str, stream: Stream) -> None:
         """A process that answers keeps its name. One that has vanished gives way."""
-        peer = self._desk.peers.get(name)
-        while peer and (rival := peer.stream) and rival.instance != stream.instance:
+        connection = self._run.connections.get(name)
+        while connection and (rival := connection.stream) and rival.instance != stream.instance:
             heard, deadline = rival.signs_of_life, time.monotonic() + PROBE_SECONDS
             rival.send(pb.ServerMessage(ping=True))
-            while peer.stream is rival:
+            while connection.stream is rival:
                 if rival.signs_of_life > heard:
                     raise AccessError(f"another process is already in this run as {name}")
                 if time.monotonic() > deadline:
                     return
                 await asyncio.sleep(0.02)
 
-    async def _receive(self, peer: Peer, stream: Stream, context: Context) -> None:
-        desk = self._desk
+    async def _receive(self, connection: Connection, stream: Stream, context: Context) -> None:
+        run = self._run
         upload: Upload | None = None
         rate = _RateLimit()
         unwanted_bytes = 0  # What is still on its way of an update that has been turned down.
-        while peer.stream is stream:
+        while connection.stream is stream:
             message, data = await _next(context)
             stream.signs_of_life += 1
             kind = message.WhichOneof("body")
-            if peer.stream is not stream:
+            if connection.stream is not stream:
                 return
             if kind == "report":
-                if upload and peer.upload is upload and desk.rounds.owes(peer.name):
-                    fault = BadUpdateError("truncated: it broke off")
-                    desk.intake.reject(peer, upload.report, fault)
-                outcome = await desk.intake.begin(peer, message.report)
+                if upload:
+                    run.answers.break_off(connection, upload)
+                outcome = await run.answers.take_report(connection, message.report)
                 upload = outcome if isinstance(outcome, Upload) else None
-                assert desk.framings is not None
-                largest = max(desk.framings.initial.nbytes, desk.framings.snapshot.nbytes)
+                assert run.framings is not None
+                largest = max(run.framings.initial.nbytes, run.framings.snapshot.nbytes)
                 unwanted_bytes = min(message.report.total_bytes, largest)
                 if outcome is False:
                     rate.count()
             elif kind == "leave":
-                desk.disconnect(peer, stream, for_good="left the run")
+                run.disconnect(connection.name, stream, for_good="left the run")
             elif kind in ("hello", "join"):
                 raise ProtocolError(f"a second {kind} on one stream")
             elif kind == "pong" or (upload is None and not 1024 <= len(data) <= unwanted_bytes):
                 rate.count()
             unwanted_bytes -= len(data)
             if upload and (data or kind is None):
-                wants_more = await desk.intake.add_chunk(peer, upload, message, data)
+                wants_more = await run.answers.take_chunk(connection, upload, message, data)
                 upload = upload if wants_more else None
 
 

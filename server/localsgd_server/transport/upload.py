@@ -1,5 +1,7 @@
 """An update on its way in, and the checks that it must pass before it may count."""
 
+import math
+import threading
 import time
 
 import numpy as np
@@ -9,13 +11,16 @@ from torch import Tensor
 from localsgd_common import wire
 from localsgd_common.errors import ProtocolError
 from localsgd_common.limits import MAX_EXAMPLES, MAX_LOCAL_STEPS, MAX_METRIC_NAME, MAX_METRICS
-from localsgd_common.model.framing import Chunk, Framing, Piece
-from localsgd_common.model.layout import BUFFER, FROZEN, Layout
+from localsgd_common.model.framing import PIECE_VALUES, SECTION, Framing, Piece
+from localsgd_common.model.layout import BUFFER, FROZEN, PARAMETER, Layout
 from localsgd_protos import training_pb2 as pb
+from localsgd_server.learning.updates import SquaredLengths
 from localsgd_server.transport.spool import Buffer
 
-# Below this sum of squares in one piece, nothing that a fold computes can overflow.
+# Below this sum of squares in one piece, nothing that the learner computes can overflow.
 _LARGEST_SQUARE = 1e36
+_NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
+_scratch = threading.local()
 
 
 class BadUpdateError(Exception):
@@ -34,10 +39,13 @@ def check_report(report: pb.Report, expected_bytes: int, *, trained: bool) -> No
         raise BadUpdateError(f"it claims {report.steps} steps")
     if not 0 <= report.correction_norm_squared < _LARGEST_SQUARE:
         raise BadUpdateError("non-finite values in its control variate", diverged=True)
+    if not 0 <= report.gradient_scale < math.inf:
+        raise BadUpdateError("non-finite values in its optimizer's state", diverged=True)
     times = (report.compute_seconds, report.download_seconds)
     if (
         not all(0 <= seconds < 1e9 for seconds in times)
         or not (report.step_sum == 0 or 1e-30 < report.step_sum < 1e30)
+        or not (0 <= report.effort < math.inf and 0 <= report.peak_rate < math.inf)
         or report.evaluation_examples > MAX_EXAMPLES
     ):
         raise BadUpdateError("its times, step sizes or counts are out of range")
@@ -48,17 +56,8 @@ def check_report(report: pb.Report, expected_bytes: int, *, trained: bool) -> No
             )
 
 
-def _is_sound_float32(chunk: Chunk, data: memoryview) -> bool:
-    """The usual case is settled on the bytes as they arrived, without reading the spool back."""
-    if any(piece.codec or piece.dtype != torch.float32 for piece in chunk.pieces):
-        return False
-    values = np.frombuffer(data, np.float32)
-    with np.errstate(all="ignore"):
-        return bool(values @ values < _LARGEST_SQUARE)
-
-
 class Upload:
-    """It outlives a stream, so that a client that reconnects sends only the rest."""
+    """One update as its chunks arrive. It outlives a stream, so that a cut one can be resumed."""
 
     def __init__(
         self,
@@ -74,8 +73,10 @@ class Upload:
         self.framing = framing
         self.buffer = buffer
         self.chunks = 0
+        self.lengths = SquaredLengths()
         self.started = self.ended = time.monotonic()
         self._model = model
+        self._model_bytes = None if model is None else model.numpy()
 
     @property
     def complete(self) -> bool:
@@ -90,14 +91,38 @@ class Upload:
         if not wire.intact(message, data, self.chunks):
             raise BadUpdateError(f"damaged: chunk {self.chunks} fails its checksum")
         self.buffer.write(chunk.start, data)
-        if not _is_sound_float32(chunk, data):
-            for piece in chunk.pieces:
-                if piece.kind != FROZEN and piece.dtype.is_floating_point:
-                    self._require_finite(piece)
+        for piece in chunk.pieces:
+            if piece.kind != FROZEN and piece.dtype.is_floating_point:
+                arrived = data[piece.wire.start - chunk.start : piece.wire.stop - chunk.start]
+                square = self._quick_square(piece, arrived)
+                square = square if square < _LARGEST_SQUARE else self._checked_square(piece)
+                if piece.kind == PARAMETER:
+                    self.lengths.parameters += square
+                elif piece.kind == BUFFER:
+                    self.lengths.buffers += square
+                else:
+                    self.lengths.sections += square
         self.chunks += 1
         self.ended = time.monotonic()
 
-    def _require_finite(self, piece: Piece) -> None:
+    def _quick_square(self, piece: Piece, arrived: memoryview) -> float:
+        """Return the squared length of an ordinary piece's change, from its bytes as they came.
+
+        NaN says that the piece is unusual, or is not finite.
+        """
+        if piece.codec or (dtype := _NUMPY_DTYPES.get(piece.dtype)) is None:
+            return math.nan
+        change = np.frombuffer(arrived, dtype)
+        with np.errstate(all="ignore"):
+            if self._model_bytes is not None and piece.kind != SECTION:
+                if not hasattr(_scratch, "room"):
+                    _scratch.room = np.empty(8 * PIECE_VALUES, np.uint8)
+                room = _scratch.room[: len(arrived)].view(dtype)
+                change = np.subtract(change, self._model_bytes[piece.raw].view(dtype), room)
+            return float(change @ change)
+
+    def _checked_square(self, piece: Piece) -> float:
+        """Return the squared length of any piece's change. Raise unless it is finite."""
         if piece.codec:
             values = torch.empty(piece.count, dtype=self.layout.working_dtype)
             try:
@@ -105,18 +130,17 @@ class Upload:
             except ProtocolError as error:
                 raise BadUpdateError(f"misshapen: {error}") from None
         else:
-            values = self.buffer.read(piece.wire, piece.dtype)
-            if piece.dtype.itemsize < 4:
-                values = values.float()
+            sent = self.buffer.read(piece.wire, piece.dtype)
+            values = sent.to(torch.promote_types(piece.dtype, torch.float32))
+            before = None if self._model is None else piece.view(self._model)
+            if before is not None and piece.kind != SECTION:
+                values = values - before
+            if piece.kind == BUFFER:
+                # An attention mask holds −∞ on purpose, so what the model already has may stay.
+                values = values.masked_fill(sent == (sent if before is None else before), 0)
         # A dot product finds NaN forty times sooner than `isfinite` does.
-        if values.dot(values).item() < _LARGEST_SQUARE:
-            return
-        if piece.kind == BUFFER:
-            # An attention mask holds −∞ on purpose, so what the model already has may stay.
-            kept = values == (values if self._model is None else piece.view(self._model))
-            values = values.masked_fill(kept, 0)
-            if values.dot(values).item() < _LARGEST_SQUARE:
-                return
+        if (square := float(values.dot(values))) < _LARGEST_SQUARE:
+            return square
         worst = int(values.abs().nan_to_num(torch.inf).argmax())
         offset = piece.raw.start + worst * piece.dtype.itemsize
         names = [s.name for s in self.layout.slots if s.offset <= offset < s.offset + s.size]

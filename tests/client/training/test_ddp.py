@@ -57,7 +57,7 @@ def played(tmp_path_factory):
 
     def stop(servers):
         server = servers["stopped"]
-        wait_for(lambda: server.call(lambda view: view.coordinator.rounds.round))
+        wait_for(lambda: server.call(lambda view: view.coordinator.machine.round))
         server.call(lambda view: view.coordinator.stop("enough"))
 
     return play(folder, scenarios, Momentum, stop)

@@ -169,7 +169,10 @@ def test_a_client_that_returns_during_the_last_write_gets_the_model(begin, monke
 
 def test_a_client_that_reconnects_during_a_save_is_told_to_go_once(begin, monkeypatch):
     server, (alice,) = begin(1, values=CHUNK_BYTES // 2, grace=PATIENCE)
-    saved, checkpoints = threading.Event(), server.call(lambda view: view.coordinator.checkpoints)
+    saved, checkpoints = (
+        threading.Event(),
+        server.call(lambda view: view.coordinator.folder.checkpoints),
+    )
     save = checkpoints.save
     monkeypatch.setattr(checkpoints, "save", lambda *a: (saved.wait(PATIENCE), save(*a)))
     alice.move(1)

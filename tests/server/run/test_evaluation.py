@@ -9,6 +9,7 @@ from harness import ServerThread, in_thread, results
 from localsgd_common.settings import Settings
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.run.evaluation import Scoreboard
+from localsgd_server.run.roster import Roster
 
 # Each round moves the clients by these, and so the global weight by 1.
 MOVES = {"alice": 4.0, "bob": 0.0}
@@ -101,14 +102,19 @@ def test_a_metric_that_nobody_reports_fails_the_run_at_once(tmp_path, settings, 
 
 
 def test_a_mean_without_the_hardest_client_is_neither_best_nor_the_target():
-    board, seen = Scoreboard(Settings(stop_at=2)), []
+    board, roster, seen = Scoreboard(Settings(stop_at=2)), Roster(grace=1), []
+    for name in MOVES:
+        roster.join(name, 0, 0, False)
+        roster.describe(name, 1, "cpu", evaluates=True)
     losses = [{"alice": 1, "bob": 9}, {"alice": 1}, {"alice": 1, "bob": 7}]
     for round, each in enumerate(losses, 1):
         reports = {
             n: pb.Report(evaluation=[pb.Metric(name="loss", value=v)]) for n, v in each.items()
         }
-        evaluation = board.from_clients(round, reports, dict.fromkeys(each, 1))
-        seen.append((board.is_best(evaluation), board.add(evaluation), board.best_round))
+        evaluation = board.from_sites(round, reports, roster)
+        if is_best := board.is_best(evaluation):
+            board.crown(evaluation)
+        seen.append((is_best, board.count(evaluation), board.best_round))
     assert seen == [(True, None, 1), (False, None, 1), (True, None, 3)]
 
 
@@ -178,9 +184,13 @@ def test_own_parts_follow_torch_across_a_faulty_callback(place, fault):
     def adam(parameters):
         return torch.optim.Adam(parameters, lr=0.3, eps=1.0, weight_decay=0.5)
 
+    called = []
+
     def on_round(round):
-        if round.number == 2:
+        called.append(round.number)
+        if called == [1, 2]:
             raise fault
+        return {"central": round.number}
 
     options = {"rounds": 5, "aggregate": largest, "outer": adam, "on_round": on_round}
     clients = in_thread(walk_both, place)
@@ -188,6 +198,8 @@ def test_own_parts_follow_torch_across_a_faulty_callback(place, fault):
         coordinate(place, **options)
     assert len(place.rounds()) == 2
     assert coordinate(place, **options).state == "finished"
+    assert called == [1, 2, 2, 3, 4, 5]
+    assert [each.metrics["central"] for each in place.evaluations()] == [1, 2, 3, 4, 5]
 
     weight = torch.zeros(1, dtype=torch.float64)
     optimizer = adam([weight])

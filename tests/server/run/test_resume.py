@@ -77,8 +77,8 @@ def coordinator_that_dies(directory, settings, lives):
     def tear(descriptor):
         os.pwrite(descriptor, b"torn", os.fstat(descriptor).st_size // 2)
 
-    flush = dying(checkpoints._flush, lambda fd: f"flush {file_of(fd)}")
-    checkpoints._flush = dying(flush, lambda fd: f"tear {file_of(fd)}", tear)
+    flush = dying(checkpoints.flush_file, lambda fd: f"flush {file_of(fd)}")
+    checkpoints.flush_file = dying(flush, lambda fd: f"tear {file_of(fd)}", tear)
     os.fsync = dying(os.fsync, lambda fd: "model" in file_of(fd) and "final model")
     History.add_round = dying(History.add_round, lambda _, record: f"round {record.round}")
     History.add_evaluation = dying(History.add_evaluation, lambda *_: "evaluation")
@@ -165,14 +165,16 @@ def test_a_stop_by_the_operator_outlives_a_restart(begin):
 def test_local_steps_cannot_be_changed_while_the_clock_sets_them(tmp_path):
     server = ServerThread(tmp_path / "run", round_seconds=1)
     with server, pytest.raises(SettingsError, match="`round_seconds`"):
-        server.call(lambda view: view.change(None, 5))
+        server.call(lambda view: view.change({"local_steps": 5}))
 
 
 def test_a_pause_during_the_last_commit_does_not_hold_the_end(begin, monkeypatch):
     server, (alice,) = begin(1, rounds=1)
     view = server.served.view
-    save = view.coordinator.checkpoints.save
-    monkeypatch.setattr(view.coordinator.checkpoints, "save", lambda *a: (view.pause(), save(*a)))
+    save = view.coordinator.folder.checkpoints.save
+    monkeypatch.setattr(
+        view.coordinator.folder.checkpoints, "save", lambda *a: (view.pause(), save(*a))
+    )
     alice.move(1)
     assert alice.take().plan.task == pb.Plan.FINISH
     alice.answer()

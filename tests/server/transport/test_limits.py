@@ -30,7 +30,7 @@ def test_models_past_a_limit_are_refused_before_memory_is_set_aside(tmp_path, ra
         for reason, tensors in cases.items():
             assert reason in refusal(raw(server, "alice", tensors=tensors))
         assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < peak_kb + 200_000
-        assert server.call(lambda view: view.coordinator.desk.framings) is None
+        assert server.call(lambda view: view.coordinator.sessions.framings) is None
         raw(server, "alice").join()
 
 

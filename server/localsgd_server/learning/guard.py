@@ -1,0 +1,156 @@
+"""The guard against wild updates: it picks out those that are far out of scale.
+
+An update is wild if one of its sizes is far above both that of its peers in the same round and that
+of earlier rounds. Either comparison alone would catch honest sites: data that differs makes one
+site's updates long in every round, and a schedule makes all of them long at once.
+
+The guard only reads sizes, so a run in which it finds nothing has the same bits as one without it.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
+
+from pydantic import BaseModel
+
+from localsgd_server.learning.updates import Update
+
+RECENT_ROUNDS = 5
+# A site whose learning rate is this many times its peers' is held to the strictest factor.
+ODD_RATE, STRICTEST = 50.0, 3.0
+# A change below this share of the model's length is harmless, however small the others are.
+NEGLIGIBLE = 1e-3
+
+
+class Measure(NamedTuple):
+    """One size of an update, and by what factor it may exceed those that it is compared with."""
+
+    what: str
+    factor: float
+    """When there are both peers and earlier rounds of this site to go by."""
+    blind_factor: float
+    """When one of the two is lacking."""
+
+
+# Honest updates on non-i.i.d. data reach 4 times the round's median length, and 3 times the longest
+# of the last five rounds. Adam and BatchNorm hide a wild gradient from the parameters, but not from
+# the other sizes. Variances are squares, so buffers get more room.
+MEASURES = (
+    Measure("its change to the weights", 6, 100),
+    Measure("its change to the buffers", 1e3, 1e6),
+    Measure("its change to its control variate", 20, 1e4),
+    Measure("its gradient, going by the optimizer's state,", 10, 1e4),
+)
+WEIGHTS = 0
+
+
+class Size(NamedTuple):
+    value: float
+    effort: float
+    """The steps behind it, each counted by its share of the full learning rate."""
+
+    def at(self, effort: float) -> float:
+        """Return the most that the same training would give with this much effort."""
+        return self.value * max(1.0, effort / self.effort) if self.effort else 0.0
+
+
+NO_SIZE = Size(0.0, 0.0)
+
+
+def sizes_of(update: Update) -> list[Size]:
+    """Return one size for each of `MEASURES`. Only the change to the weights grows with effort."""
+    report, lengths = update.report, update.lengths
+    effort = min(report.effort, report.steps) if report.HasField("effort") else report.steps
+    return [
+        Size(math.sqrt(lengths.parameters), effort),
+        Size(math.sqrt(lengths.buffers), 1),
+        Size(math.sqrt(lengths.sections), 1),
+        Size(report.gradient_scale, 1),
+    ]
+
+
+class Guard(BaseModel):
+    """Remembers how large the updates that counted were."""
+
+    recent: list[list[Size]] = []
+    """The largest sizes in each of the last few rounds."""
+    largest: list[Size] = [NO_SIZE] * len(MEASURES)
+    """The largest sizes in any round."""
+
+    def find_wild(
+        self,
+        updates: Sequence[Update],
+        newcomers: Collection[str],
+        returning: Collection[str],
+        model_length: Callable[[], float],
+    ) -> dict[str, str]:
+        """Return the senders of wild updates, each with the reason.
+
+        No update of the `newcomers` has counted yet. Those `returning` have been away, or have
+        lost state, so the last few rounds say little about them.
+        """
+        wild: dict[str, str] = {}
+        by_measure = zip(*map(sizes_of, updates), strict=True)
+        for index, sizes in enumerate(by_measure):
+            values = [size.value for size in sizes]
+            middle = statistics.median_low(values) if len(values) > 1 else 0.0
+            for place, update in enumerate(updates):
+                if values[place] > STRICTEST * middle and update.name not in wild:
+                    others = [*updates[:place], *updates[place + 1 :]]
+                    reason = self._judge(
+                        index,
+                        sizes[place],
+                        [*sizes[:place], *sizes[place + 1 :]],
+                        known=update.name not in newcomers,
+                        settled=update.name not in returning,
+                        odd_rate=_has_odd_rate(update, others),
+                        model_length=model_length,
+                    )
+                    if reason:
+                        wild[update.name] = reason
+        return wild
+
+    def observe(self, updates: Sequence[Update]) -> None:
+        """Take in a round's updates that count."""
+        largest = [max(sizes) for sizes in zip(*map(sizes_of, updates), strict=True)]
+        self.recent = [*self.recent[1 - RECENT_ROUNDS :], largest]
+        self.largest = list(map(max, self.largest, largest))
+
+    def _judge(
+        self,
+        index: int,
+        size: Size,
+        others: Iterable[Size],
+        *,
+        known: bool,
+        settled: bool,
+        odd_rate: bool,
+        model_length: Callable[[], float],
+    ) -> str | None:
+        measure, effort = MEASURES[index], size.effort
+        peers = statistics.median_high([s.at(effort) for s in others if s.at(effort)] or [0.0])
+        ever = self.largest[index].at(effort)
+        recent = max((sizes[index].at(effort) for sizes in self.recent), default=0.0)
+        # Late in a run the updates may have all but vanished. One that is no longer than what the
+        # run has already taken in is then a hard example, or a site that has restarted.
+        earlier = max(recent, ever / measure.factor) if known and settled else max(recent, ever)
+        informed = known and peers > 0 and earlier > 0
+        factor = measure.factor if informed else measure.blind_factor
+        if odd_rate and index == WEIGHTS:
+            informed, factor = True, STRICTEST
+        if not 0 < factor * max(peers, earlier) < size.value:
+            return None
+        if index == WEIGHTS and size.value < (NEGLIGIBLE if informed else 1) * model_length():
+            return None
+        times = size.value / (peers or earlier)
+        compared = "the other sites'" if peers else "any before"
+        hint = "check its learning rate" if odd_rate else "check its data and its learning rate"
+        return f"wild: {measure.what} is {times:,.3g} times {compared}; {hint}"
+
+
+def _has_odd_rate(update: Update, others: Sequence[Update]) -> bool:
+    """Whether it has a far higher learning rate than the others with its kind of optimizer."""
+    is_sgd = update.report.step_sum > 0
+    rates = [each.report.peak_rate for each in others if (each.report.step_sum > 0) == is_sgd]
+    return 0 < ODD_RATE * statistics.median_high(rates or [0.0]) <= update.report.peak_rate

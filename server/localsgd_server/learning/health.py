@@ -1,0 +1,101 @@
+"""Watches the model itself: whether it has blown up, and which round was the last sound one.
+
+When the model is at fault, all the sites' updates grow together, so no single one stands out. The
+signs are a typical update that dwarfs those of earlier rounds, a `loss` far above its first value,
+and a step of the outer optimizer that leaves the weights huge or not finite.
+"""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+
+from pydantic import BaseModel
+
+from localsgd_common.errors import RunFailedError
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.learning.guard import NO_SIZE, WEIGHTS, Size, sizes_of
+from localsgd_server.learning.updates import Update
+
+# Factors by which the typical update may outgrow that of the first round, and that of any round.
+GROWTH, JUMP = 30.0, 10.0
+# Training that starts from tiny weights does speed up that much, but its updates stay below this.
+LONG = 10.0
+# Factors by which `loss` may exceed its first value: while the updates grow too, and at any time.
+LOSS_GROWTH, LOSS_ALONE = 10.0, 100.0
+# A loss that began near zero can rise by any factor and still be a good one.
+HIGH_LOSS = 10.0
+OUTER_GROWTH = 100.0
+
+
+class BlownUpError(RunFailedError):
+    """The global model has diverged."""
+
+
+class Health(BaseModel):
+    sound_round: int = 0
+    """The last round whose model the sites trained from with no sign of trouble."""
+    first: Size = NO_SIZE
+    """The typical update of the first round."""
+    first_length: float = 0.0
+    """The length of the model then."""
+    largest: Size = NO_SIZE
+    """The largest typical update of any round."""
+    calm: Size = NO_SIZE
+    """A moving average of typical updates, which follows a rise only slowly."""
+    first_loss: float | None = None
+    first_evaluation: float | None = None
+
+    def observe(
+        self, round: int, updates: Sequence[Update], model_length: Callable[[], float]
+    ) -> None:
+        """Take in the updates of a round before they are applied. Raise if they show a blow-up."""
+        typical = statistics.median_low(sizes_of(update)[WEIGHTS] for update in updates)
+        length, effort = typical
+        if not self.first.at(effort):
+            self.first, self.calm, self.first_length = typical, typical, model_length()
+        first, calm = self.first.at(effort), self.calm.at(effort)
+        is_calm = length <= min(2 * calm, JUMP * first)
+
+        loss = _typical_loss(update.report.metrics for update in updates)
+        self.first_loss = loss if self.first_loss is None else self.first_loss
+        _check_loss("`loss`", loss, self.first_loss, LOSS_ALONE if is_calm else LOSS_GROWTH)
+        learning = loss is not None and self.first_loss is not None and loss < self.first_loss
+        if length > LONG and not learning:
+            largest = self.largest.at(effort)
+            if 0 < GROWTH * first < length and length > self.first_length:
+                raise BlownUpError(
+                    f"the updates are {length / first:,.3g} times as long as at first"
+                )
+            if 0 < JUMP * largest < length and length > model_length():
+                raise BlownUpError(f"the updates are {length / largest:,.3g} times as long as ever")
+
+        self.largest = max(self.largest, typical)
+        if is_calm:
+            self.sound_round = round - 1
+        level = calm + 0.1 * (length - calm) if is_calm else 1.05 * calm
+        self.calm = Size(level, effort) if effort else self.calm
+
+    def observe_evaluation(self, reports: Iterable[pb.Report]) -> None:
+        """Take in the sites' evaluations of the global model. Raise if they show a blow-up."""
+        loss = _typical_loss(report.evaluation for report in reports)
+        self.first_evaluation = loss if self.first_evaluation is None else self.first_evaluation
+        _check_loss("the evaluated `loss`", loss, self.first_evaluation, LOSS_ALONE)
+
+
+def check_outer_step(before: float, change: float, after: float) -> None:
+    """Raise if a step took the model from length `before` to an absurd length `after`."""
+    if after > OUTER_GROWTH * max(before + change, LONG):
+        raise BlownUpError(
+            f"the outer step took the weights from length {before:.3g} to {after:.3g}"
+        )
+
+
+def _typical_loss(by_site: Iterable[Iterable[pb.Metric]]) -> float | None:
+    losses = [m.value for metrics in by_site for m in metrics if m.name == "loss"]
+    finite = list(filter(math.isfinite, losses))
+    return statistics.median_low(finite) if finite else None
+
+
+def _check_loss(what: str, loss: float | None, first: float | None, factor: float) -> None:
+    if loss is not None and first is not None and loss > max(factor * abs(first), HIGH_LOSS):
+        raise BlownUpError(f"{what} has risen from {first:.3g} to {loss:.3g}")

@@ -1,0 +1,55 @@
+"""The request that each phase sends to a site."""
+
+import xxhash
+
+from localsgd_common.settings import Settings
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.learning.learner import Learner
+from localsgd_server.run.answers import Request
+from localsgd_server.run.round import TASKS, Phase
+from localsgd_server.run.sessions import Sessions
+from localsgd_server.transport.connection import Connection
+from localsgd_server.transport.download import Publication
+
+FIRST_UPLOAD_TICKET = 1
+
+
+def for_weights(sessions: Sessions, settings: Settings) -> Request:
+    """Return the request for a site's own weights, from which the first global model is made."""
+    framings = sessions.framings
+    assert framings is not None
+    plan = pb.Plan(task=TASKS[Phase.FIRST_UPLOAD], round=1, rounds=settings.rounds)
+    message = pb.ServerMessage(start=pb.Start(plan=plan, ticket=FIRST_UPLOAD_TICKET), go=True)
+    return Request(FIRST_UPLOAD_TICKET, lambda to: to.tell(message), framings, framings.initial)
+
+
+def for_phase(
+    phase: Phase, learner: Learner, publication: Publication, best_round: int | None
+) -> Request:
+    """Return the request to train from the published model, or only to evaluate it."""
+    plan, model = learner.plan, learner.model
+    plan.task = TASKS[phase]
+    plan.evaluate |= phase is not Phase.TRAINING
+    ticket = _ticket(plan, publication.version)
+
+    def send(connection: Connection) -> None:
+        start = learner.start_for(connection.name)
+        start.ticket = ticket
+        if best_round is not None:
+            start.best_round = best_round
+        publication.send(connection, start)
+
+    framing = model.framings.change(plan.sections) if phase is Phase.TRAINING else None
+    return Request(ticket, send, model.framings, framing, model.published)
+
+
+def _ticket(plan: pb.Plan, version: int) -> int:
+    """Name a request by its model and its plan, less the length of the run.
+
+    A coordinator that restarts then takes the answers that the sites hold, unless its new settings
+    would have asked for something else.
+    """
+    rounds, plan.rounds = plan.rounds, 0
+    ticket = xxhash.xxh3_64_intdigest(plan.SerializeToString(), version)
+    plan.rounds = rounds
+    return max(ticket, FIRST_UPLOAD_TICKET + 1)

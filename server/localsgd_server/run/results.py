@@ -1,0 +1,69 @@
+"""What a run makes of its committed models: their scores, the best one and the final one."""
+
+from collections.abc import Collection, Mapping
+from functools import partial
+
+from torch import Tensor
+
+from localsgd_common.status import Evaluation
+from localsgd_server.run.account import Account
+from localsgd_server.run.evaluation import Scoreboard
+from localsgd_server.run.round import some
+from localsgd_server.storage import models
+from localsgd_server.storage.figures import Figures
+from localsgd_server.storage.folder import RunFolder
+from localsgd_server.storage.recorder import Recorder
+
+
+class Results:
+    """The evaluations and model files of the rounds that a folder holds."""
+
+    def __init__(self, folder: RunFolder, recorder: Recorder) -> None:
+        self.scoreboard = Scoreboard(folder.settings, folder.progress.extended_after)
+        self.figures = Figures()
+        self._folder = folder
+        self._recorder = recorder
+        self._lacking: set[str] = set()
+        evaluations = folder.history.evaluations()
+        self.scoreboard.replay(evaluations, models.round_of(folder.directory / models.BEST_MODEL))
+        for evaluation in evaluations:
+            self.figures.add_evaluation(evaluation)
+
+    async def enter(self, evaluation: Evaluation) -> bool:
+        """Record an evaluation. Return whether its model should now be kept as the best."""
+        history, board = self._folder.history, self.scoreboard
+        await self._recorder.persist("the history", lambda: history.add_evaluation(evaluation))
+        self.figures.add_evaluation(evaluation)
+        is_best = board.is_best(evaluation)
+        if self._lacking != (lacking := board.lacking(evaluation)) and lacking:
+            message = f"the evaluation of round {evaluation.round} lacks {some(lacking)}"
+            self._recorder.note("control", None, f"{message}, so it cannot be best or stop the run")
+        self._lacking = lacking
+        return is_best
+
+    async def write_model(
+        self,
+        name: str,
+        weights: Mapping[str, Tensor],
+        round: int,
+        absent: Collection[str],
+        reason: str | None = None,
+    ) -> None:
+        card = self._folder.history.document("model_card")
+        labels = models.Labels(round, card, sorted(absent), reason)
+        write = partial(models.write_model, self._folder.directory / name, weights, labels)
+        await self._recorder.persist(name, write, in_thread=True)
+
+    async def explain(self, reason: str, account: Account, complete_round: int) -> str:
+        """Return the whole reason for the ending, and keep the last model that had every site."""
+        remarks, folder = list(account.remarks), self._folder
+        kept = [round for round in folder.checkpoints.rounds() if 0 < round <= complete_round]
+        if account.absent and kept and complete_round < folder.history.last_round():
+            stored = await self._recorder.persist(
+                models.COMPLETE_MODEL,
+                partial(models.read_round, folder.directory, kept[-1]),
+                in_thread=True,
+            )
+            await self.write_model(models.COMPLETE_MODEL, stored.weights, stored.labels.round, ())
+            remarks.append(f"{models.COMPLETE_MODEL} is round {kept[-1]}, which had every site")
+        return "; ".join([reason, *remarks])

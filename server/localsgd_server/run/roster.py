@@ -1,0 +1,218 @@
+"""The sites of a run. Once a site has taken part it stays listed, so that its absence shows."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+from pydantic import BaseModel
+
+from localsgd_common.status import ClientStatus
+from localsgd_server.learning.updates import Turnout
+
+Presence = Literal["connected", "grace", "lost", "left"]
+"""In `grace`, a site's connection has ended but rounds still wait for it to come back."""
+
+_GONE = {"lost": "its connection was lost", "left": "it left"}
+
+
+@dataclass
+class Site:
+    """What the coordinator knows of one site. Only `Roster` changes it."""
+
+    presence: Presence = "connected"
+    grace_ends: float = 0.0
+    late: bool = False
+    """It missed a deadline or a round, and has not been heard from since."""
+    instance: int | None = None
+    """Tells one process from the next under this name."""
+    restarted: bool = False
+    """This process replaced another and has not answered yet, so it may be in a crash loop."""
+    asked_at: float | None = None
+    active_at: float = 0.0
+    """When it was asked, or its transfer last moved."""
+    seconds: float = 0.0
+    """How long its last round of training took."""
+    examples: int = 0
+    device: str = ""
+    admitted: bool = False
+    """The run has begun with it, or taken it in since."""
+    finished: bool = False
+    """It has confirmed that it has the final model."""
+
+    @property
+    def expected(self) -> bool:
+        """Whether a round that opens now would ask it, and wait for it."""
+        return self.presence in ("connected", "grace") and not self.late
+
+
+class Absence(BaseModel):
+    since: int
+    """The first of the rounds in a row that have gone without the site."""
+    why: str
+    rejected: bool = False
+    """It does answer, but its updates are left out."""
+
+
+class Attendance(BaseModel):
+    """The part of the roster that is saved with each round."""
+
+    expected: list[str] = []
+    absent: dict[str, Absence] = {}
+    missed: dict[str, int] = {}
+    """How many rounds in all have gone without each site."""
+    evaluators: set[str] = set()
+    complete_round: int = 0
+    """The last round that had every site."""
+
+
+class Roster:
+    """The sites by name, and the account of which rounds went without them."""
+
+    def __init__(self, grace: float) -> None:
+        self.sites: dict[str, Site] = {}
+        self.attendance = Attendance()
+        self._grace = grace
+
+    def expected(self) -> list[str]:
+        return sorted(name for name, site in self.sites.items() if site.expected)
+
+    def connected(self) -> list[str]:
+        return sorted(name for name, site in self.sites.items() if site.presence == "connected")
+
+    # Coming and going
+
+    def join(self, name: str, now: float, instance: int, late: bool | None) -> Site:
+        """A site has connected. With `late` None, it stays as late as it was."""
+        site = self.sites.setdefault(name, Site())
+        site.restarted = site.instance not in (None, instance)
+        site.instance = instance
+        # Reconnecting resets no deadline, or a stuck site on a bad line could hold the round.
+        if site.presence in _GONE:
+            site.active_at = now
+        site.presence, site.late = "connected", site.late if late is None else late
+        return site
+
+    def describe(self, name: str, examples: int, device: str, evaluates: bool) -> None:
+        self.sites[name].examples, self.sites[name].device = examples, device
+        (self.attendance.evaluators.add if evaluates else self.attendance.evaluators.discard)(name)
+
+    def lose(self, name: str, now: float) -> None:
+        if (site := self.sites[name]).presence == "connected":
+            site.presence, site.grace_ends = "grace", now + (0 if site.restarted else self._grace)
+
+    def leave(self, name: str) -> None:
+        self.sites[name].presence = "left"
+
+    def end_graces(self, now: float) -> list[str]:
+        """Give up on the sites whose grace has run out, and return them."""
+        lost = [n for n, s in self.sites.items() if s.presence == "grace" and now >= s.grace_ends]
+        for name in lost:
+            self.sites[name].presence = "lost"
+        return lost
+
+    def admit(self, names: Iterable[str]) -> None:
+        """Make these sites lasting members. Any other that never was one is forgotten."""
+        for name in names:
+            self.sites[name].admitted = True
+        for name in [name for name, site in self.sites.items() if not site.admitted]:
+            del self.sites[name]
+            self.attendance.evaluators.discard(name)
+
+    def excuse(self, name: str, why: str) -> None:
+        """List a site that was refused before it could join, so that the ending names it."""
+        if name not in self.sites:
+            self.sites[name] = Site("left", admitted=True)
+            self.attendance.absent[name] = Absence(since=1, why=why)
+
+    def too_heavy(self, name: str, examples: int, limit: float) -> tuple[str, int, float] | None:
+        """Return a site, its examples and its share, if that would pass `limit` once `name` joins.
+
+        A site that the run has already taken in with its count is never the one.
+        """
+        counts = {n: s.examples for n, s in self.sites.items() if s.admitted or s.expected}
+        counts[name] = examples
+        heaviest = max(counts, key=lambda each: counts[each])
+        known = self.sites.get(heaviest, Site())
+        share = counts[heaviest] / sum(counts.values())
+        accepted = known.admitted and known.examples == counts[heaviest]
+        if accepted or share <= limit or len(counts) < 2 or not all(counts.values()):
+            return None
+        return heaviest, counts[heaviest], share
+
+    # Clocks
+
+    def start_clock(self, name: str, now: float) -> None:
+        self.sites[name].asked_at = self.sites[name].active_at = now
+
+    def moved(self, name: str, now: float) -> None:
+        """The site's transfer made progress, so its deadline starts again."""
+        if site := self.sites.get(name):
+            site.active_at = now
+
+    def heard(self, name: str, now: float, worked: float | None = None) -> float:
+        """The site has answered, in time or not. Return how long that took.
+
+        `worked` is its own count of seconds, if it trained. An update that was ready before a
+        restart arrives at once, which is no guide to the next.
+        """
+        site = self.sites[name]
+        took = site.seconds if site.asked_at is None else now - site.asked_at
+        if worked is not None:
+            site.seconds = took = max(took, worked)
+        site.late, site.restarted, site.asked_at, site.active_at = False, False, None, now
+        return took
+
+    def mark_late(self, name: str) -> None:
+        self.sites[name].late = True
+
+    # The account
+
+    def take_attendance(self, round: int, turnout: Turnout, sampled: bool) -> None:
+        """Enter a round that is being committed."""
+        account, counted = self.attendance, set(turnout.counted)
+        for name, site in self.sites.items():
+            before = account.absent.pop(name, None)
+            if name in counted:
+                continue
+            since = before.since if before else round
+            if name in turnout.rejected:
+                why = f"its update was left out, as {turnout.rejected[name]}"
+                absence = Absence(since=since, why=why, rejected=True)
+            elif name in turnout.missing or not site.expected:
+                why = _GONE.get(site.presence, "it did not answer in time")
+                never_joined = before and site.instance is None
+                absence = before if before and never_joined else Absence(since=since, why=why)
+            elif before and (before.rejected or not sampled):
+                absence = before
+            else:
+                continue  # It was not sampled, or it joined while the round was open.
+            account.absent[name] = absence
+            account.missed[name] = account.missed.get(name, 0) + 1
+        if not account.absent:
+            account.complete_round = round
+
+    def confirm(self, names: Collection[str]) -> None:
+        """These sites have the final model, and have been part of the run up to its end."""
+        for name, site in self.sites.items():
+            site.finished = name in names
+
+    def state(self) -> Attendance:
+        self.attendance.expected = self.expected()
+        return self.attendance
+
+    def restore(self, attendance: Attendance, shown: Iterable[ClientStatus]) -> None:
+        """Take over a saved round's account, and the sites that the last status has `shown`."""
+        self.attendance = attendance
+        for each in shown:
+            site = Site("left" if each.state == "left" else "lost", admitted=True)
+            site.examples, site.device = each.examples, each.device
+            site.finished = each.state == "finished" and each.name not in attendance.absent
+            self.sites.setdefault(each.name, site)
+        for name in (*attendance.expected, *attendance.absent):
+            self.sites.setdefault(name, Site("lost", admitted=True))
+
+    def expect_back(self, until: float, seconds: dict[str, float]) -> None:
+        """Wait for the sites that the saved round expected. `seconds` are their last times."""
+        for name in self.attendance.expected:
+            site = self.sites[name]
+            site.presence, site.grace_ends, site.seconds = "grace", until, seconds.get(name, 0.0)

@@ -1,0 +1,31 @@
+"""An operator's rollback, of a run whose coordinator has stopped."""
+
+from contextlib import closing
+from pathlib import Path
+
+from localsgd_common.errors import StorageError
+from localsgd_server.storage import models
+from localsgd_server.storage.folder import RunFolder
+from localsgd_server.storage.history import History
+from localsgd_server.storage.recorder import STORAGE_ERRORS, Recorder
+from localsgd_server.storage.stored_status import is_running
+
+
+def roll_back(directory: Path, at_most: int) -> tuple[int, int]:
+    """Go back to the latest kept round up to `at_most`. Return the round before, and after."""
+    History(directory).close()  # Opening a `RunFolder` would make a run where there is none.
+    if is_running(directory):
+        raise StorageError(f"a coordinator is using {directory}; stop it first, as with Ctrl-C")
+    try:
+        with closing(RunFolder(directory, {})) as folder:
+            kept = folder.checkpoints.rounds()
+            before = max([folder.history.last_round(), *kept])
+            round = models.read_round(directory, at_most, trained_only=True).labels.round
+            if round < before:
+                pause = folder.progress.pause
+                folder.roll_back(round, None if pause and pause.blew_up else pause)
+                message = f"the operator took the run back from round {before} to round {round}"
+                Recorder(folder.history).note("rollback", None, message)
+            return before, round
+    except STORAGE_ERRORS as error:
+        raise StorageError(f"cannot take the run in {directory} back: {error}") from error
