@@ -2,6 +2,7 @@
 
 import copy
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -249,3 +250,20 @@ def test_only_the_training_thread_reads_frozen_tensors_on_a_device(tmp_path, mon
         train(server, "alice", model, lambda model: model(torch.ones(4)).sum())
         assert_same(server.model(), model.state_dict(), 0)
     assert readers == {threading.current_thread()}
+
+
+def test_staging_pins_only_the_bytes_that_it_needs_until_it_is_dropped(monkeypatch):
+    class OnCuda(nn.Parameter):
+        is_cuda = True
+
+    runtime = Mock()
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch.cuda, "check_error", Mock())
+    tensor = OnCuda(torch.ones(5 << 10))  # Not a power of two.
+    slots = weights.Weights(nn.ParameterList([tensor]), []).layout.slots
+    held = staging.Staging(slots, [tensor])
+    address, size, _ = runtime.cudaHostRegister.call_args.args
+    assert size == tensor.nbytes == len(held.bytes[0])
+    runtime.cudaHostUnregister.assert_not_called()
+    del held
+    runtime.cudaHostUnregister.assert_called_once_with(address)
