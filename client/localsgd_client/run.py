@@ -157,4 +157,6 @@ def _count(name: str, value: int) -> int:
             return operator.index(value)
     except TypeError:
         pass
-    raise SettingsError(f"`{name}` must be a whole number of at least 1, not {value!r}")
+    raise SettingsError(
+        f"`{name}` must be a whole number from 1 to {MAX_EXAMPLES:,}, not {value!r}"
+    )

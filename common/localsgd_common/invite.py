@@ -81,7 +81,10 @@ class Invite(BaseModel):
 
 def check_name(name: str) -> None:
     if not CLIENT_NAME.fullmatch(name):
-        raise SettingsError(f"{name[:100]!r} cannot name a client: use {CLIENT_NAME_RULE}")
+        raise SettingsError(
+            f"{name[:100]!r}, of {len(name):,} characters, cannot name a client: "
+            f"use {CLIENT_NAME_RULE}"
+        )
 
 
 def check_destination(address: str) -> None:

@@ -24,7 +24,8 @@ class MetricLog:
         if name not in self._names:
             if len(self._names) >= MAX_METRICS or len(name) > MAX_METRIC_NAME:
                 raise SettingsError(
-                    f"cannot report `{name[:40]}`: the limit is {MAX_METRICS} metrics, with names "
+                    f"cannot report `{name[:40]}`, which is metric {len(self._names) + 1} and has "
+                    f"{len(name)} characters: the limit is {MAX_METRICS} metrics, with names "
                     f"of up to {MAX_METRIC_NAME} characters"
                 )
             self._names.add(name)

@@ -173,14 +173,23 @@ def _check(message: pb.Layout, max_bytes: float) -> None:
     total = 0
     for spec in message.tensors:
         for name in (spec.name, *spec.ties):
-            if not 0 < len(name) <= MAX_TENSOR_NAME or name in seen or not name.isprintable():
+            if len(name) > MAX_TENSOR_NAME:
+                raise ModelError(
+                    f"the tensor name that begins {name[:80]!r} has {len(name):,} characters; "
+                    f"the limit is {MAX_TENSOR_NAME}"
+                )
+            if not name or name in seen or not name.isprintable():
                 raise ModelError(f"the tensor name {name[:80]!r} is repeated or not allowed")
             seen.add(name)
         allowed = FLOAT_NAMES if spec.kind == PARAMETER else DTYPES
         if spec.dtype not in allowed or spec.kind not in KIND_NAMES:
             raise ModelError(f"`{spec.name}` has dtype {spec.dtype[:20]!r}, which cannot be shared")
-        if len(spec.shape) > MAX_DIMENSIONS or min(spec.shape, default=0) < 0:
-            raise ModelError(f"`{spec.name}` has a negative size or too many dimensions")
+        if len(spec.shape) > MAX_DIMENSIONS:
+            raise ModelError(
+                f"`{spec.name}` has {len(spec.shape):,} dimensions; the limit is {MAX_DIMENSIONS}"
+            )
+        if min(spec.shape, default=0) < 0:
+            raise ModelError(f"`{spec.name}` has a negative size in its shape {tuple(spec.shape)}")
         size = math.prod(spec.shape) * DTYPES[spec.dtype].itemsize
         if size == 0 and math.prod(filter(None, spec.shape)) >= 2**48:
             raise ModelError(f"`{spec.name}` has the impossible shape {tuple(spec.shape)}")
@@ -189,6 +198,6 @@ def _check(message: pb.Layout, max_bytes: float) -> None:
             total += size * (1 + len(spec.ties))
     if total > max_bytes:
         raise ModelError(
-            f"the model takes {total / 1e6:,.0f} MB; the coordinator's `max_model_mb` is "
-            f"{max_bytes / 1e6:,.0f}"
+            f"the model takes {total:,} bytes, and the coordinator's `max_model_mb` is "
+            f"{max_bytes / 1e6:,.0f}; it would have to be at least {-(-total // 10**6):,}"
         )

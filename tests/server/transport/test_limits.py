@@ -4,9 +4,11 @@ import resource
 
 import grpc
 import pytest
+import torch
 
 from harness import ServerThread, wait_for
 from localsgd_common import limits
+from localsgd_common.errors import Error
 from localsgd_protos import training_pb2 as pb
 from support.raw_client import play, spec
 
@@ -21,8 +23,8 @@ def test_models_past_a_limit_are_refused_before_memory_is_set_aside(tmp_path, ra
         "`max_model_mb` is 16,000": [spec(shape=[5 * 10**9])],
         "max_model_mb": [spec(shape=[2**62, 2**62])],
         "the limit is 20,000": [spec(f"w{index}") for index in range(limits.MAX_TENSORS + 1)],
-        "not allowed": [spec("w" * (limits.MAX_TENSOR_NAME + 1))],
-        "too many dimensions": [spec(shape=[1] * (limits.MAX_DIMENSIONS + 1))],
+        "has 513 characters; the limit is 512": [spec("w" * (limits.MAX_TENSOR_NAME + 1))],
+        "has 17 dimensions; the limit is 16": [spec(shape=[1] * (limits.MAX_DIMENSIONS + 1))],
         "negative size": [spec(shape=[-4, -4])],
     }
     with ServerThread(tmp_path / "run") as server:
@@ -32,6 +34,20 @@ def test_models_past_a_limit_are_refused_before_memory_is_set_aside(tmp_path, ra
         assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < peak_kb + 200_000
         assert server.call(lambda view: view.coordinator.sessions.framings) is None
         raw(server, "alice").join()
+
+
+def test_a_site_is_told_the_value_and_the_limit(tmp_path):
+    def join(name="alice", examples=1):
+        server.join(name, model, torch.optim.SGD(model.parameters()), examples=examples)
+
+    model = torch.nn.Linear(500, 500)
+    with ServerThread(tmp_path / "run", max_model_mb=1) as server:
+        with pytest.raises(Error, match=r"1,002,000 bytes.*`max_model_mb` is 1;.*at least 2"):
+            join()
+        with pytest.raises(Error, match=f"to 1,000,000,000,000,000, not {10**16}"):
+            join(examples=10**16)
+        with pytest.raises(Error, match=r"of 65 characters.*up to 64"):
+            join("a" * 65)
 
 
 def test_zero_examples_and_a_broadcastable_shape_are_refused(begin, raw):
