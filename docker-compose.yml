@@ -9,11 +9,17 @@ x-container: &container
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
 
+# Docker gives each container the host's proxy, which cannot reach this network.
+x-no-proxy: &no-proxy
+  no_proxy: "*"
+  NO_PROXY: "*"
+
 x-site: &site
   <<: *container
   command: [client, site.invite, --data, train.csv, --test, test.csv, --state-dir, state]
   restart: on-failure:5
   environment:
+    <<: *no-proxy
     OMP_NUM_THREADS: 1 # The sites share one machine.
   depends_on:
     coordinator:
@@ -40,6 +46,7 @@ services:
     command: [server, --dir, run, --stay]
     restart: unless-stopped
     environment:
+      <<: *no-proxy
       LOCALSGD_CLIENTS: 4
       LOCALSGD_TARGET: digit
       LOCALSGD_MODEL: ${LOCALSGD_MODEL:-mlp}

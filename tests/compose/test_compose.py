@@ -7,6 +7,7 @@ import secrets
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -132,6 +133,22 @@ def test_a_killed_coordinator_and_a_restart_both_resume_and_a_revocation_holds(c
     httpx.post(f"{compose.url}/stop", headers={"Authorization": f"Bearer {token}"})
     assert compose.exit_codes() == [0, 0, 0, 1]
     assert compose("logs", "coordinator").count("resumed after round") == 2
+
+
+def test_the_proxy_that_docker_gives_every_container_is_not_used(compose, tmp_path):
+    usual = Path(os.environ.get("DOCKER_CONFIG", Path.home() / ".docker"))
+    for entry in usual.glob("*"):  # The plugins and contexts.
+        if entry.is_dir():
+            (tmp_path / entry.name).symlink_to(entry)
+    config = usual / "config.json"
+    settings = json.loads(config.read_text()) if config.exists() else {}
+    nothing = "http://127.0.0.1:9"  # In each container, a port of its own that is closed.
+    settings["proxies"] = {"default": {"httpProxy": nothing, "httpsProxy": nothing}}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    compose.variables |= {"DOCKER_CONFIG": str(tmp_path), "LOCALSGD_ROUNDS": "2"}
+    compose("up", "--detach", "--no-build")
+    assert f"https_proxy={nothing}" in compose.inspect("alice")["Config"]["Env"]
+    assert compose.exit_codes() == [0] * 4
 
 
 def test_the_gpu_override_gives_each_site_the_gpus(compose):
