@@ -25,6 +25,7 @@ from localsgd_server.storage.history import History
 ROOT = Path(__file__).resolve().parent.parent
 COMMAND = [sys.executable, "-m", "localsgd"]
 PATIENCE = 120
+KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # On Windows the latter cannot be caught.
 
 
 def shared_data(relative):
@@ -196,6 +197,6 @@ class ServerProcess(_Server):
     def wait(self):
         assert self.process.wait(PATIENCE) == 0, self.output()
 
-    def stop(self, number=signal.SIGKILL):
+    def stop(self, number=KILL):
         self.process.send_signal(number)
         return self.process.wait(PATIENCE)

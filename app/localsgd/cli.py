@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import sys
 
@@ -42,6 +43,9 @@ def main() -> None:
     # Imports make many objects and no garbage, and collecting them at exit frees nothing useful.
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # On Windows a pipe or file gets an old code page, which lacks letters such as μ.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         make_app(sys.argv[1] if sys.argv[1:] else None)()
     except Error as error:

@@ -5,6 +5,7 @@ import os
 import queue
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -43,6 +44,7 @@ class Round:
 
 
 OnRound = Callable[[Round], Mapping[str, SupportsFloat] | None]
+Call = tuple[Round, Future[Any]]
 
 
 def coordinate(
@@ -69,7 +71,7 @@ def coordinate(
     parts = CustomParts(
         _checked(aggregate) if callable(aggregate) else None, outer if callable(outer) else None
     )
-    calls: queue.SimpleQueue[tuple[Round, Future[Any]] | None] = queue.SimpleQueue()
+    calls: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
     loop, suspend = asyncio.new_event_loop(), asyncio.Event()
 
     async def after_round(coordinator: Coordinator, record: RoundRecord) -> bool:
@@ -100,7 +102,7 @@ def coordinate(
         outcome.add_done_callback(lambda _: calls.put(None))
         call = None
         try:
-            while on_round and (call := calls.get()):
+            while (call := _next(calls)) and on_round:
                 result = on_round(call[0])
                 metrics = read_metrics({} if result is None else result, "on_round")
                 call[1].set_result(as_metrics(mean_of([metrics])))
@@ -112,6 +114,13 @@ def coordinate(
                 while call := call if call and not call[1].done() else calls.get():
                     call[1].set_result(None)
             raise
+
+
+def _next(calls: queue.SimpleQueue[Call | None]) -> Call | None:
+    """Wait in short spells, since on Windows Ctrl-C is raised only when a wait ends."""
+    while True:
+        with suppress(queue.Empty):
+            return calls.get(timeout=0.2)
 
 
 def _checked(aggregate: Aggregate) -> Aggregate:

@@ -8,8 +8,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 ABANDONED_AFTER_SECONDS = 3600
+IN_USE_SECONDS = 5.0
 
 
 def flush_file(fileno: int) -> None:
@@ -47,7 +49,7 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as file:
             flush_file(file.fileno())
-        temporary.replace(path)
+        _rename(temporary, path)
         flush_folder(path.parent)
     finally:
         temporary.unlink(missing_ok=True)
@@ -58,6 +60,23 @@ def write_private(path: Path, content: bytes) -> None:
     with replacing(path) as temporary:
         temporary.touch(0o600, exist_ok=False)
         temporary.write_bytes(content)
+
+
+def open_to_discard(path: Path) -> BinaryIO:
+    """Open a file for reading that is about to be deleted, which Windows must be told."""
+    windows = getattr(os, "O_TEMPORARY", 0)
+    return open(path, "rb", opener=lambda name, flags: os.open(name, flags | windows))
+
+
+def _rename(source: Path, target: Path) -> None:
+    """Windows refuses while either file is open, as a reader or a virus scanner may have it."""
+    deadline = time.monotonic() + IN_USE_SECONDS
+    while sys.platform == "win32" and time.monotonic() < deadline:
+        with suppress(PermissionError):
+            source.replace(target)
+            return
+        time.sleep(0.05)
+    source.replace(target)
 
 
 def _remove_abandoned(path: Path) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -47,3 +48,22 @@ def test_macos_is_asked_to_empty_the_drives_cache(monkeypatch):
     monkeypatch.setattr(files, "sys", SimpleNamespace(platform="darwin"))
     files.flush_file(7)
     assert calls == [(7, 51)]
+
+
+def test_on_windows_a_rename_waits_a_while_for_a_reader(tmp_path, monkeypatch):
+    path, replace, refusals = tmp_path / "model", Path.replace, [1, 2]
+
+    def replace_unless_open(source, target):
+        if refusals and refusals.pop():
+            raise PermissionError("the file is being used by another process")
+        replace(source, target)
+
+    monkeypatch.setattr(Path, "replace", replace_unless_open)
+    monkeypatch.setattr(files, "flush_file", os.fsync)
+    monkeypatch.setattr(files, "sys", SimpleNamespace(platform="win32"))
+    files.write_private(path, b"first")
+    refusals += [1] * 1000
+    monkeypatch.setattr(files, "IN_USE_SECONDS", 0.1)
+    with pytest.raises(PermissionError):
+        files.write_private(path, b"second")
+    assert path.read_bytes() == b"first"

@@ -33,9 +33,14 @@ def demo(*, dir: Path | None = None, stay: Annotated[bool, Parameter(negative=()
         # They start first, so that they import torch while this process does.
         for name in SITE_LABELS:
             command = [sys.executable, "-P", "-m", "localsgd.demo.site", name]
-            # In a session of its own, a client is spared the terminal's Ctrl-C and its traceback.
+            # In a session of its own, or a group on Windows, a client is spared the terminal's
+            # Ctrl-C and its traceback.
             site = subprocess.Popen(
-                command, stdin=subprocess.PIPE, text=True, start_new_session=True
+                command,
+                stdin=subprocess.PIPE,
+                encoding="utf-8",
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
             sites[name] = stack.enter_context(site)
             stack.callback(site.kill)

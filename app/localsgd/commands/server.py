@@ -5,7 +5,6 @@ import gc
 import logging
 import signal
 import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +12,6 @@ from cyclopts import Parameter
 
 from localsgd.settings_flags import with_settings_flags
 from localsgd_common.errors import Error
-from localsgd_common.limits import MAX_CLIENTS
 from localsgd_common.settings import check_names, given_settings
 
 logger = logging.getLogger("localsgd.server")
@@ -60,7 +58,6 @@ def server(
     configure_logging(json_logs)
     # The fold shares whole pieces among its own threads, so the core count changes no bit.
     torch.set_num_threads(1)
-    _allow_many_files()
     asyncio.run(_serve(dir, given, stay))
 
 
@@ -68,18 +65,6 @@ def _share_one_heap() -> None:
     """glibc gives each of gRPC's threads a heap of its own, and each hoards freed chunks."""
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
         mallopt(_M_ARENA_MAX, 1)
-
-
-def _allow_many_files() -> None:
-    """Each client takes a socket and perhaps a spool file, and the usual limit is 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with suppress(ValueError):
-            resource.setrlimit(
-                resource.RLIMIT_NOFILE, (max(soft, min(hard, 4 * MAX_CLIENTS)), hard)
-            )
 
 
 async def _serve(directory: Path, given: dict[str, Any], stay: bool) -> None:

@@ -59,7 +59,7 @@ def main(name: str) -> None:
     """Read the invite's path from standard input, and end when that input does."""
     data = digits.pooled(digits.SITE_LABELS[name])
     model, optimizer = make_model()
-    invite = sys.stdin.readline().rstrip("\n")
+    invite = sys.stdin.buffer.readline().decode().rstrip("\r\n")
 
     def end_with_the_demo() -> None:
         os.read(sys.stdin.fileno(), 1)

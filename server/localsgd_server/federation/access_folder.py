@@ -70,7 +70,7 @@ class AccessFolder:
 
     def token(self) -> str:
         with self._storage():
-            token = self.token_file.read_text().strip()
+            token = self.token_file.read_text("utf-8-sig").strip()
         if len(token) < 16:
             raise StorageError(f"{self.token_file} is too short; delete it to get a new token")
         return token
@@ -84,7 +84,7 @@ class AccessFolder:
         host, port = "0.0.0.0", DEFAULT_PORT
         with self._storage():
             if self._address_file.exists():
-                host, port = split_address(self._address_file.read_text())
+                host, port = split_address(self._address_file.read_text("utf-8"))
         return join_address(socket.gethostname() if is_wildcard(host) else host, port)
 
     def holder(self, secret: str) -> Holder | None:
@@ -116,6 +116,7 @@ class AccessFolder:
         (version,) = database.execute("PRAGMA user_version").fetchone()
         if version > FORMAT_VERSION:
             raise StorageError(f"{self.path} was written by a newer localsgd; upgrade it")
+        database.execute("PRAGMA fullfsync = ON")  # On macOS a power cut could undo a revocation.
         if version == 0:
             database.executescript(_SCHEMA)
         return database

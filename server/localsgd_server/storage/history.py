@@ -197,6 +197,7 @@ class History:
             raise StorageError(f"{self._path.parent} holds no run")
         # The checkpoint is what makes a round durable, so a row needs no flush of its own.
         database.execute("PRAGMA synchronous = NORMAL")
+        database.execute("PRAGMA fullfsync = ON")  # Or macOS may lose rows as they leave the log.
         if not self._is_owner:
             database.execute("PRAGMA wal_autocheckpoint = 0")  # `heal` would take it for damage.
         return version or FORMAT_VERSION

@@ -7,7 +7,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from localsgd_common.errors import SettingsError, StorageError
@@ -52,7 +52,8 @@ def _mirror(directory: Path, stop: threading.Event) -> None:
         # whenever the last coordinator was killed.
         folder.mkdir(exist_ok=True)
         for stale in folder.glob("events.out.tfevents.*.localsgd"):
-            stale.unlink()
+            with suppress(PermissionError):  # On Windows, TensorBoard may have it open.
+                stale.unlink()
         path = folder / f"events.out.tfevents.{time.time_ns()}.localsgd"
         with closing(History(directory)) as history, path.open("wb") as file:
             writer = RecordWriter(file)

@@ -52,10 +52,10 @@ class _SpoolFile:
 
     def read_into(self, target: memoryview, offset: int) -> int:
         if hasattr(os, "preadv"):  # It lets threads read side by side, but Windows lacks it.
-            return os.preadv(self._file.fileno(), [target], offset)
+            return int(os.preadv(self._file.fileno(), [target], offset))
         with self._position:
             self._file.seek(offset)
-            return self._file.readinto(target)
+            return int(self._file.readinto(target))
 
     def close(self) -> None:
         self._file.close()

@@ -13,6 +13,7 @@ from fastapi.security import HTTPBearer
 from prometheus_client import generate_latest
 
 from localsgd_common.errors import StorageError
+from localsgd_common.files import open_to_discard
 from localsgd_common.status import ClientState, ClientStatus, Evaluation, Event, RoundRecord, Status
 from localsgd_server.storage.history_csv import Table, history_csv
 from localsgd_server.web import queries
@@ -168,10 +169,12 @@ def steering_routes(run: RunView) -> APIRouter:
         try:
             # The folder goes as soon as the file is open, so a broken download leaves nothing.
             async with one_export:
-                with tempfile.TemporaryDirectory(prefix=_DOWNLOAD, dir=run.directory) as folder:
+                with tempfile.TemporaryDirectory(
+                    prefix=_DOWNLOAD, dir=run.directory, ignore_cleanup_errors=True
+                ) as folder:
                     path = Path(folder, "model.safetensors")
                     await run.export(path)
-                    size, file = path.stat().st_size, path.open("rb")
+                    size, file = path.stat().st_size, open_to_discard(path)
         except OSError as error:
             raise StorageError(f"cannot prepare the download: {error.strerror}") from error
         headers = _attachment(path.name) | {"Content-Length": str(size)}

@@ -1,5 +1,6 @@
 """The FastAPI application: routes, the dashboard's files, and errors as one message."""
 
+import mimetypes
 import sqlite3
 from importlib import metadata, resources
 from pathlib import Path
@@ -51,6 +52,8 @@ def create_app(run: RunView, read: HistoryReader, feed: Feed) -> FastAPI:
         script = resources.files("plotly") / "package_data" / "plotly.min.js"
         return FileResponse(str(script), headers={"Cache-Control": "max-age=86400"})
 
+    # The Windows registry often calls scripts plain text, and browsers then refuse to run them.
+    mimetypes.add_type("text/javascript", ".js")
     app.mount("/static", StaticFiles(directory=STATIC))
 
     @app.exception_handler(Error)
