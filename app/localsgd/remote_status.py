@@ -23,6 +23,12 @@ def fetch_status(url: str) -> Status:
         return Status.model_validate_json(response.read())
 
 
+def fetch_holdup(url: str) -> str:
+    """Return who holds the run up, in words."""
+    with _get(url, "/timeline") as response:
+        return str(json.load(response).get("summary", ""))
+
+
 def follow_status(url: str) -> Iterator[Status]:
     """Yield each new status. A coordinator that goes away shows as waiting until it is back."""
     status = fetch_status(url)

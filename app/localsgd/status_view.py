@@ -1,12 +1,13 @@
 """A status drawn with rich. Whatever came from a client goes in as `Text`, never as markup."""
 
+import json
 from collections import Counter
 from collections.abc import Iterable
 
 from rich.console import Console, Group, RenderableType
 from rich.filesize import decimal
 from rich.progress_bar import ProgressBar
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from localsgd import wording
@@ -18,10 +19,16 @@ CLIENT_ROWS = 20
 
 STYLES = {
     "waiting": "yellow", "paused": "yellow", "late": "yellow", "failed": "red", "lost": "red",
-    "training": "cyan", "finished": "green", "left": "dim",
+    "stopping": "yellow", "excluded": "red", "training": "cyan", "finished": "green", "left": "dim",
 }  # fmt: skip
 # Whoever may be holding the run up comes first.
-URGENCY = {"lost": 0, "late": 1, "downloading": 2, "uploading": 2, "training": 2}
+URGENCY = {"lost": 0, "excluded": 0, "late": 1, "downloading": 2, "uploading": 2, "training": 2}
+ROUND_LENGTHS = {
+    "steps": "",
+    "auto": " (chosen automatically)",
+    "epochs": " (set by local_epochs)",
+    "seconds": " (set by round_seconds)",
+}
 
 
 def bars(rows: Iterable[tuple[str, float, str]]) -> Table:
@@ -43,11 +50,11 @@ def run_progress(status: Status) -> RenderableType:
             for client in status.clients
             if client.progress is not None
         ][:TRANSFER_BARS]
-    metrics = wording.metrics_text(status.metrics, wording.METRICS_IN_A_LINE)
+    metrics = wording.metrics_text(status, wording.METRICS_IN_A_LINE)
     return Group(bars(rows), _state(status), *([Text(metrics)] if metrics else []))
 
 
-def run_report(status: Status, *, with_bar: bool) -> RenderableType:
+def run_report(status: Status, *, with_bar: bool, holdup: str = "") -> RenderableType:
     """Everything that `localsgd status` shows."""
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="dim", no_wrap=True)
@@ -55,32 +62,40 @@ def run_report(status: Status, *, with_bar: bool) -> RenderableType:
     facts.add_row("state", _state(status))
     if with_bar:
         facts.add_row("progress", ProgressBar(status.rounds, status.round, width=40))
-    for label, text in _facts(status).items():
+    auto = [("auto", sentence) for sentence in status.in_force]
+    for label, text in [*_facts(status).items(), ("pace", holdup), *auto]:
         if text:
             facts.add_row(label, Text(printable(text)))
     return Group(facts, Text(), _clients(status.clients)) if status.clients else facts
 
 
-def print_report(status: Status) -> None:
+def print_report(status: Status, holdup: str) -> None:
     console = Console()
     if not console.is_terminal:
         console.width = 10_000  # One fact to a line, for grep.
     with console.capture() as report:
-        console.print(run_report(status, with_bar=False))
+        console.print(run_report(status, with_bar=False, holdup=holdup))
     print(*(line.rstrip() for line in report.get().splitlines()), sep="\n")
 
 
 def _state(status: Status) -> Text:
-    return Text(wording.state_text(status), STYLES[status.state])
+    style = "bold yellow" if wording.finished_without(status) else STYLES[status.state]
+    return Text(wording.state_text(status), style)
 
 
 def _facts(status: Status) -> dict[str, str | None]:
     pace = status.round_seconds and f"{duration(status.round_seconds)} each"
     progress = [f"{status.round} of {status.rounds}", pace, wording.time_left(status)]
+    steps = f"{status.local_steps} local steps" if status.local_steps else "local steps"
     facts = {
+        "ended without": wording.listing(wording.finished_without(status)),
         "round": ", ".join(part for part in progress if part),
-        "algorithm": f"{status.algorithm}, {status.local_steps or 'auto'} local steps",
-        "metrics": wording.metrics_text(status.metrics),
+        "algorithm": f"{status.algorithm}, {steps}{ROUND_LENGTHS[status.round_length]}",
+        "config": ", ".join(
+            f"{name} = {json.dumps(value, ensure_ascii=False)}"
+            for name, value in status.config.items()
+        ),
+        "metrics": wording.metrics_text(status),
     }
     if status.evaluation:
         facts["worst client"] = ", ".join(
@@ -88,20 +103,29 @@ def _facts(status: Status) -> dict[str, str | None]:
             for metric, worst in status.evaluation.worst.items()
         )
     if status.best_round is not None:
-        facts["best round"] = str(status.best_round)
+        by_metric = f", by {status.metric}" if status.metric else ""
+        facts["best round"] = f"{status.best_round}{by_metric}"
+    if status.complete_round not in (None, status.round):
+        facts["every site"] = f"last in round {status.complete_round}"
+    facts["kept rounds"] = ", ".join(map(str, status.kept_rounds))
+    if status.rollbacks:
+        facts["rollbacks"] = str(status.rollbacks)
+    counted = sum(client.last_round >= status.round for client in status.clients)
+    sites = wording.share_of_sites(counted, len(status.clients))
     if status.drift is not None:
-        facts["drift"] = number(status.drift)
+        facts["drift"] = number(status.drift) + sites
     if status.heterogeneity is not None:
-        caveat = " (a biased estimate)" if status.heterogeneity_biased else ""
+        caveat = f" (a biased estimate){sites}" if status.heterogeneity_biased else ""
         facts["heterogeneity"] = number(status.heterogeneity) + caveat
     counts = Counter(client.state for client in status.clients).most_common()
     facts["clients"] = ", ".join(f"{count} {state}" for state, count in counts)
-    return {**facts, "advice": status.advice, "auto": status.decision}
+    return {**facts, "advice": status.advice}
 
 
 def _clients(clients: list[ClientStatus]) -> Table:
-    table = Table("client", "state", "device", box=None, pad_edge=False, header_style="dim")
-    for heading in ("examples", "last round", "up", "down"):
+    names = Column("client", overflow="fold")  # Two names may differ only at the end.
+    table = Table(names, "state", "device", box=None, pad_edge=False, header_style="dim")
+    for heading in ("examples", "last round", "missed", "up", "down"):
         table.add_column(heading, justify="right")
     if len(clients) > CLIENT_ROWS:
         table.caption = f"and {len(clients) - CLIENT_ROWS} more; --json lists them all"
@@ -114,6 +138,7 @@ def _clients(clients: list[ClientStatus]) -> Table:
             Text(printable(client.device)),
             f"{client.examples:,}",
             str(client.last_round),
+            str(client.rounds_missed),
             decimal(client.bytes_up),
             decimal(client.bytes_down),
         )

@@ -16,10 +16,11 @@ from rich.filesize import decimal
 from rich.live import Live
 
 from localsgd.status_view import bars, run_progress, run_report
-from localsgd.wording import printable, status_line
+from localsgd.wording import finished_without, printable, status_line
 from localsgd_common.status import Status
 
 POLL_SECONDS = 0.25
+LOGGED_FIELDS = {"state", "reason", "round", "rounds", "metrics", "coverage", "estimated_finish"}
 LINE_SECONDS = 5.0
 """The least time between two plain lines, unless the state has changed."""
 
@@ -101,9 +102,9 @@ def watch_run(read_status: Callable[[], Status | None]) -> AbstractContextManage
 
     def log(status: Status, last: bool) -> None:
         if throttle.allows(status.state, _news(status), last=last):
-            shown = {"state", "reason", "round", "rounds", "metrics", "estimated_finish"}
-            fields = json.loads(status.model_dump_json(include=shown))
-            logger.info("%s", status_line(status), extra={"fields": fields})
+            fields = json.loads(status.model_dump_json(include=LOGGED_FIELDS))
+            level = logging.WARNING if finished_without(status) else logging.INFO
+            logger.log(level, "%s", status_line(status), extra={"fields": fields})
 
     return _watch(read_status, run_progress, log)
 
@@ -187,4 +188,4 @@ def show_statuses(statuses: Iterable[Status], as_json: bool) -> None:
 
 
 def _news(status: Status) -> object:
-    return status.round, status.rounds, status.reason, status.metrics
+    return status.round, status.rounds, status.reason, status.metrics, status.coverage

@@ -1,10 +1,13 @@
 """Numbers and statuses as short plain text."""
 
 import time
+from collections.abc import Sequence
 
-from localsgd_common.status import Metrics, Status
+from localsgd_common.status import Status
 
 METRICS_IN_A_LINE = 4
+NAMES_IN_A_LINE = 5
+ABSENT_STATES = ("lost", "excluded", "late", "left")
 
 
 def printable(text: str) -> str:
@@ -25,9 +28,33 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def metrics_text(metrics: Metrics, most: int | None = None) -> str:
-    shown = list(metrics.items())[:most]
-    return printable(", ".join(f"{name} {number(value)}" for name, value in shown))
+def listing(names: Sequence[str]) -> str:
+    rest = " and others" if len(names) > NAMES_IN_A_LINE else ""
+    return printable(", ".join(names[:NAMES_IN_A_LINE]) + rest)
+
+
+def share_of_sites(sites: int, of: int) -> str:
+    """What follows an overall figure: nothing, unless the figure lacks a site."""
+    return f" ({sites} of {of} sites)" if sites < of else ""
+
+
+def metrics_text(status: Status, most: int | None = None) -> str:
+    """The latest metrics, led by the one that picks the best model, and whom they leave out."""
+    figures, absent = [], set[str]()
+    for name in sorted(status.metrics, key=lambda name: name != status.metric)[:most]:
+        figures.append(f"{name} {number(status.metrics[name])}")
+        if coverage := status.coverage.get(name):
+            figures[-1] += share_of_sites(coverage.sites, coverage.of)
+            absent.update(coverage.absent)
+    return printable(", ".join(figures)) + (
+        f"; without {listing(sorted(absent))}" if absent else ""
+    )
+
+
+def finished_without(status: Status) -> list[str]:
+    """The sites that a finished run ended without."""
+    absent = [client.name for client in status.clients if client.state in ABSENT_STATES]
+    return absent if status.state == "finished" else []
 
 
 def time_left(status: Status) -> str:
@@ -48,7 +75,7 @@ def status_line(status: Status) -> str:
     parts = [
         f"round {status.round}/{status.rounds}",
         state_text(status),
-        metrics_text(status.metrics, METRICS_IN_A_LINE),
+        metrics_text(status, METRICS_IN_A_LINE),
         time_left(status),
     ]
     return " | ".join(part for part in parts if part)

@@ -1,4 +1,5 @@
 import json
+import logging
 import os
 import socket
 import subprocess
@@ -15,6 +16,7 @@ from filelock import FileLock
 from localsgd import remote_status, terminal
 from localsgd.commands.status import status
 from localsgd_common.errors import AccessError, NetworkError, RunFailedError, SettingsError
+from localsgd_common.status import Coverage
 from support.fake_run import TOKEN, FakeRun, serving
 
 HOSTILE = "[red]x[/oops]\x1b[2J\nfake"
@@ -44,6 +46,17 @@ with terminal.watch_run(lambda: Status.model_validate_json(sys.argv[1])):
 with terminal.watch_client(Client()):
     Client.seen.wait()
 """
+
+
+@pytest.fixture
+def run(tmp_path):
+    return FakeRun(tmp_path)
+
+
+@pytest.fixture
+def url(run):
+    with serving(run) as url:
+        yield url
 
 
 def watch_both(run, style, **streams):
@@ -139,6 +152,52 @@ def test_the_report_puts_trouble_first_and_keeps_text_as_text(tmp_path, capsys):
     for expected in [ESCAPED, "99 training, 1 lost", "0.25 (a biased estimate)", "and 80 more"]:
         assert expected in report
     assert report.index("site-77") < report.index("site-0")
+
+
+def test_the_report_and_the_last_line_name_an_absent_site(run, url, capsys, caplog):
+    run.compute_seconds = [0.95, 2.95, 0.95]
+    run.train(5)
+    for client in run.current.clients:
+        client.state = "lost" if client.name == "carol" else "finished"
+    metrics = {"a": 1.0, "b": 1.0, "c": 1.0, "d": 1.0, "f1": 0.5}
+    run.set(
+        state="finished", reason="ended without carol", metrics=metrics, metric="f1", best_round=2,
+        coverage={"f1": Coverage(sites=2, of=3, absent=["carol"])}, complete_round=3,
+        round_length="auto", in_force=["H is 20.", "Momentum is off."], config={"lr": 0.1},
+    )  # fmt: skip
+    run.save()
+    for report in (lambda: status(url), lambda: status(dir=run.directory)):
+        with FileLock(run.directory / "lock"):
+            report()
+        lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+        assert {
+            "ended without carol",
+            "metrics f1 0.5 (2 of 3 sites), a 1, b 1, c 1, d 1; without carol",
+            "best round 2, by f1",
+            "every site last in round 3",
+            "algorithm local-sgd, 20 local steps (chosen automatically)",
+            "config lr = 0.1",
+            "auto H is 20.",
+            "auto Momentum is off.",
+        } <= set(lines)
+        assert any(line.startswith("pace bob (3.0×) takes longer") for line in lines)
+
+    with terminal.watch_run(run.status):
+        pass
+    assert caplog.record_tuples[-1][1:] == (
+        logging.WARNING,
+        "round 5/1000000 | finished: ended without carol | "
+        "f1 0.5 (2 of 3 sites), a 1, b 1, c 1; without carol",
+    )
+
+
+def test_a_stopping_run_promises_no_time(run, url, capsys):
+    run.train(5)
+    run.set(state="stopping", reason="waiting for bob")
+    status(url)
+    report = capsys.readouterr().out
+    assert "stopping: waiting for bob" in report
+    assert " left" not in report
 
 
 def test_status_names_what_is_wrong(tmp_path, url):

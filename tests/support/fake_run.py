@@ -28,14 +28,16 @@ def loss_of(round, index=0):
 
 
 class FakeRun:
-    """Client i computes for i + 1 tenths of a second, so the last one is always the slowest."""
+    """Unless `compute_seconds` is changed, client i computes for i + 1 tenths of a second."""
 
     def __init__(self, directory, names=("alice", "bob", "carol"), metric="loss"):
         self.directory = directory
         self.history = History(directory, create=True)
         self.names, self.metric = list(names), metric
+        self.compute_seconds = [(index + 1) / 10 for index in range(len(names))]
         self.model = b"weights" * 300_000
         self.status_calls = 0
+        self.changes = []
         clients = [
             ClientStatus(
                 name=name, state="training", device="cpu", examples=100, last_round=0,
@@ -52,11 +54,12 @@ class FakeRun:
         self.current = self.current.model_copy(update=fields)
 
     def record(self, round, **fields):
-        slowest = len(self.names) / 10
+        seconds = self.compute_seconds
+        slowest = max(seconds)
         clients = [
             ClientRound(
-                name=name, weight=1 / len(self.names), steps=20, compute_seconds=(index + 1) / 10,
-                transfer_seconds=0.05, wait_seconds=slowest - (index + 1) / 10, bytes_up=10,
+                name=name, weight=1 / len(self.names), steps=20, compute_seconds=seconds[index],
+                transfer_seconds=0.05, wait_seconds=slowest - seconds[index], bytes_up=10,
                 bytes_down=20, update_norm=1, alignment=0.5,
                 metrics={self.metric: loss_of(round, index)},
             )
@@ -66,7 +69,7 @@ class FakeRun:
             round=round, finished_at=1.8e9 + round, seconds=slowest + 0.05, local_steps=20,
             correction="none", outer_momentum=0, clients=clients, missing=[], rejected={},
             metrics={self.metric: loss_of(round)}, update_norm=1, drift=1 / round,
-            heterogeneity=0.25, heterogeneity_biased=True,
+            heterogeneity=0.25, heterogeneity_biased=True, sites=len(self.names),
         ).model_copy(update=fields)  # fmt: skip
 
     def train(self, rounds, **fields):
@@ -80,6 +83,10 @@ class FakeRun:
                     Evaluation(round=round, metrics=scores, clients=clients, worst={})
                 )
         self.history.database.execute("COMMIT")
+        counted = {client.name for client in record.clients}
+        for client in self.current.clients:
+            if client.name in counted:
+                client.last_round = record.round
         self.set(
             state="training", reason="", round=record.round, metrics=record.metrics,
             round_seconds=record.seconds, estimated_finish=time.time() + 90,
@@ -104,13 +111,15 @@ class FakeRun:
     def stop(self):
         self.set(state="finished", reason="stopped by the operator")
 
-    def change(self, rounds, local_steps):
-        if rounds and rounds < self.current.round:
-            raise SettingsError(f"{self.current.round} rounds are already done")
-        self.set(
-            rounds=rounds or self.current.rounds,
-            local_steps=local_steps or self.current.local_steps,
-        )
+    def change(self, changes):
+        if changes.get("rounds", math.inf) < self.current.round:
+            raise SettingsError(f"{self.current.round} rounds are done; `rounds` cannot be less")
+        self.changes.append(dict(changes))
+        if changes.get("local_steps") == "auto":
+            changes = changes | {"local_steps": self.current.local_steps, "round_length": "auto"}
+        elif "local_steps" in changes:
+            changes = changes | {"round_length": "steps"}
+        self.set(**changes)
 
     async def export(self, path):
         path.write_bytes(self.model)

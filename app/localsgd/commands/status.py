@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -42,7 +43,8 @@ def status(
         raise SettingsError("give a URL or --dir, not both")
     if url and Path(url).is_dir():
         raise SettingsError(f"{url} is a folder; give it as --dir {url}")
-    statuses = _poll_folder(dir) if dir else _follow_url(url or DEFAULT_URL)
+    url = url or DEFAULT_URL
+    statuses = _poll_folder(dir) if dir else _follow_url(url)
     if watch:
         from localsgd.terminal import show_statuses
 
@@ -50,9 +52,18 @@ def status(
     elif json:
         print(next(statuses).model_dump_json())
     else:
+        from localsgd.remote_status import fetch_holdup
         from localsgd.status_view import print_report
 
-        print_report(next(statuses))
+        print_report(next(statuses), _read_holdup(dir) if dir else fetch_holdup(url))
+
+
+def _read_holdup(directory: Path) -> str:
+    from localsgd_server.storage.history import History
+    from localsgd_server.web.queries import timeline
+
+    with closing(History(directory)) as history:
+        return timeline(history).summary
 
 
 def _poll_folder(directory: Path) -> Iterator["Status"]:

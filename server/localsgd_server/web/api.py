@@ -27,7 +27,7 @@ from localsgd_server.web.schema import (
     Curves,
     Health,
     Page,
-    Problem,
+    Refusal,
     Timeline,
 )
 from localsgd_server.web.view import RunView
@@ -103,12 +103,12 @@ def watching_routes(run: RunView, read: HistoryReader, feed: Feed) -> APIRouter:
 
     @routes.get("/timeline", response_model=Timeline)
     async def timeline() -> Response:
-        """Time spent computing, transferring and waiting in the latest rounds."""
+        """Time spent computing, transferring and waiting lately, and who holds the run up."""
         return JsonText((await read(queries.timeline)).model_dump_json())
 
     @routes.get("/events", response_class=EventStream)
     async def events() -> Response:
-        """Server-sent `status`, `timeline`, `log` and `clock` events, once a second as they change.
+        """Server-sent `source`, `status`, `timeline`, `log` and `clock` events, as they change.
 
         Each replaces the last of its kind, so a reader that falls behind skips to the newest.
         """
@@ -123,7 +123,8 @@ def watching_routes(run: RunView, read: HistoryReader, feed: Feed) -> APIRouter:
     async def metrics() -> Response:
         """Prometheus metrics."""
         counts = await read(queries.event_counts)
-        text = generate_latest(RunCollector(run.status(), counts))
+        holdup = (await read(queries.timeline)).holdup
+        text = generate_latest(RunCollector(run.status(), counts, holdup))
         return Response(text, media_type="text/plain; version=0.0.4")
 
     return routes
@@ -131,7 +132,7 @@ def watching_routes(run: RunView, read: HistoryReader, feed: Feed) -> APIRouter:
 
 def steering_routes(run: RunView) -> APIRouter:
     refusals: dict[int | str, dict[str, Any]] = {
-        409: {"model": Problem, "description": "The run cannot do this now."}
+        409: {"model": Refusal, "description": "The run cannot do this now."}
     }
     # The guard around the whole app checks the token. This only describes it to OpenAPI.
     token = Depends(HTTPBearer(auto_error=False, scheme_name="token"))
@@ -158,9 +159,12 @@ def steering_routes(run: RunView) -> APIRouter:
 
     @routes.patch("/settings", response_model=Status)
     async def change(change: Change) -> Response:
-        """Change `rounds` or `local_steps` for the rounds that have not begun."""
-        if change.rounds or change.local_steps:
-            run.change(change.rounds, change.local_steps)
+        """Change `rounds`, `local_steps` or `config` for the rounds that have not begun."""
+        changes = {name: value for name, value in change if value}
+        if change.config:
+            changes["config"] = run.status().config | change.config
+        if changes:
+            run.change(changes)
         return JsonText(run.status().model_dump_json())
 
     @routes.get("/model", response_class=ByteStream)

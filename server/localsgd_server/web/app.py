@@ -14,7 +14,7 @@ from localsgd_common.errors import Error
 from localsgd_server.web.api import steering_routes, watching_routes
 from localsgd_server.web.feed import Feed
 from localsgd_server.web.queries import HistoryReader
-from localsgd_server.web.schema import Problem
+from localsgd_server.web.schema import Refusal
 from localsgd_server.web.view import RunView
 
 STATIC = Path(__file__).with_name("static")
@@ -35,8 +35,8 @@ def create_app(run: RunView, read: HistoryReader, feed: Feed) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
         responses={
-            401: {"model": Problem, "description": "The token is missing or wrong."},
-            "4XX": {"model": Problem, "description": "The request is not valid."},
+            401: {"model": Refusal, "description": "The token is missing or wrong."},
+            "4XX": {"model": Refusal, "description": "The request is not valid."},
         },
     )
     app.include_router(watching_routes(run, read, feed))
@@ -67,7 +67,12 @@ def create_app(run: RunView, read: HistoryReader, feed: Feed) -> FastAPI:
     @app.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
         # The default reply repeats the input, which fails on a NaN.
-        problems = (f"{problem['loc'][-1]!r}: {problem['msg']}" for problem in error.errors())
-        return JSONResponse({"detail": "; ".join(problems)}, 422)
+        problems: dict[str, list[str]] = {}
+        for problem in error.errors():
+            field = problem["loc"][:2][-1]
+            subject = f"`{field}`" if isinstance(field, str) else "the body"
+            problems.setdefault(subject, []).append(problem["msg"].removeprefix("Input "))
+        detail = "; ".join(f"{key}: {', or '.join(texts)}" for key, texts in problems.items())
+        return JSONResponse({"detail": detail}, 422)
 
     return app

@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import shlex
 import sqlite3
 import time
 from collections.abc import AsyncIterator
 
 from localsgd_server.web import queries
 from localsgd_server.web.queries import HistoryReader
+from localsgd_server.web.schema import Source
+from localsgd_server.web.stored_run import StoredRun
 from localsgd_server.web.view import RunView
 
 logger = logging.getLogger("localsgd.server")
@@ -27,6 +30,9 @@ class Feed:
         self._published = asyncio.Event()
         self._wanted = asyncio.Event()
         self._closed = False
+        folder = shlex.quote(str(run.directory.absolute()))
+        source = Source(folder=folder, steerable=not isinstance(run, StoredRun))
+        self._put("source", source.model_dump_json())
 
     async def poll(self) -> None:
         """Publish frames until cancelled."""
@@ -37,10 +43,9 @@ class Feed:
 
     async def publish(self) -> None:
         try:
-            last_round, last_event = newest = await self._read(queries.newest)
-            if last_round != self._newest[0]:
+            # An event counts for the timeline too: after a rollback, a round's number comes again.
+            if (newest := await self._read(queries.newest)) != self._newest:
                 self._put("timeline", (await self._read(queries.timeline)).model_dump_json())
-            if last_event != self._newest[1]:
                 self._put("log", (await self._read(queries.recent_events)).model_dump_json())
             self._newest = newest
         except (sqlite3.Error, ValueError) as error:

@@ -10,19 +10,26 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from localsgd_common.status import ClientState, EventKind, RunState, Status
+from localsgd_server.web.schema import Holdup
 
 
 @dataclass
 class RunCollector(Collector):
     status: Status
     event_counts: Mapping[str, int]
+    holdup: Holdup
 
     def collect(self) -> Iterator[Metric]:
         status = self.status
         for name, meaning, value in [
             ("committed_rounds", "Rounds that are on disk.", status.round),
             ("planned_rounds", "Rounds to train.", status.rounds),
+            ("best_round", "The round of the best model.", status.best_round),
+            ("complete_round", "The last round that had every site.", status.complete_round),
             ("local_steps", "Optimizer steps between averages.", status.local_steps),
+            ("local_steps_automatic", "1 while the run chooses H.", status.round_length == "auto"),
+            ("slow_clients", "Clients that hold the run up.", len(self.holdup.slow)),
+            ("slow_clients_cost_ratio", "The share of a round that they cost.", self.holdup.saving),
             ("round_duration_seconds", "Moving average of recent rounds.", status.round_seconds),
             ("estimated_finish_timestamp_seconds", "When it should end.", status.estimated_finish),
             ("drift", "Mean squared distance of the clients from their average.", status.drift),
@@ -42,6 +49,8 @@ class RunCollector(Collector):
         clients = {state: present[state] for state in get_args(ClientState)}
         yield _gauge("clients", "Clients in each state.", "state", clients)
         yield _gauge("metric", "The latest value of each metric.", "name", status.metrics)
+        shares = {name: each.sites / max(each.of, 1) for name, each in status.coverage.items()}
+        yield _gauge("metric_coverage_ratio", "The share of sites behind it.", "name", shares)
         if status.evaluation:
             metrics = status.evaluation.metrics
             yield _gauge("evaluation", "The latest evaluation.", "name", metrics)
@@ -54,6 +63,9 @@ class RunCollector(Collector):
         traffic.add_metric(["up"], sum(client.bytes_up for client in status.clients))
         traffic.add_metric(["down"], sum(client.bytes_down for client in status.clients))
         yield traffic
+        yield CounterMetricFamily("localsgd_rollbacks", "Returns to a round.", status.rollbacks)
+        missed = sum(client.rounds_missed for client in status.clients)
+        yield CounterMetricFamily("localsgd_missed_rounds", "Summed over clients.", missed)
         events = CounterMetricFamily("localsgd_events", "Recorded events.", labels=["kind"])
         for kind in get_args(EventKind):
             events.add_metric([kind], self.event_counts.get(kind, 0))

@@ -13,17 +13,17 @@ from typing import Concatenate, Literal, ParamSpec, TypeVar, get_args
 
 from localsgd_common.status import Event, EventKind
 from localsgd_server.storage.history import History
-from localsgd_server.web.schema import CurveQuery, Lane, Page, Phases, RecentEvents, Timeline
+from localsgd_server.web.schema import CurveQuery, Page, RecentEvents, Timeline
+from localsgd_server.web.timeline import make_timeline
 
 PAGE_BYTES = 4 << 20
 CURVE_POINTS = 512
 CURVE_BYTES = 32 << 20
 TIMELINE_ROUNDS = 12
-TIMELINE_LANES = 12
 TIMELINE_BYTES = 256 << 10
 RECENT_EVENTS = 30
 FAULTS: tuple[EventKind, ...] = (
-    "lost", "late", "refused", "revoked", "rejected", "storage", "failed",
+    "lost", "late", "refused", "revoked", "rejected", "storage", "rollback", "failed",
 )  # fmt: skip
 
 Arguments = ParamSpec("Arguments")
@@ -79,7 +79,19 @@ _SAMPLE = """
         UNION ALL SELECT (mark / :every + 1) * :every FROM grid WHERE mark < :last
     )
     SELECT json_group_array(json_object(
-        'round', round, 'metrics', json_extract(record, '$.metrics'), {fields}
+        'round', round, 'metrics', json_extract(record, '$.metrics'), {fields},
+        'sites', max(
+            ifnull(json_extract(record, '$.sites'), 0),
+            (SELECT count(*) FROM json_each(record, '$.clients'))
+        ),
+        'covered', json((
+            SELECT json_group_object(name, finite) FROM (
+                SELECT metric.key AS name, count(metric.value) AS finite
+                FROM json_each(record, '$.clients') AS site,
+                    json_each(site.value, '{metrics_of_site}') AS metric
+                GROUP BY metric.key
+            )
+        ))
     )) FROM (
         SELECT round, json AS record FROM {table} WHERE round IN (
             SELECT (SELECT min(round) FROM {table} WHERE round BETWEEN mark AND :last) FROM grid
@@ -89,7 +101,9 @@ _SAMPLE = """
 """
 _SAMPLE_ROUNDS = _SAMPLE.format(
     table="rounds",
+    metrics_of_site="$.metrics",
     fields="""
+        'counted', json_array_length(record, '$.clients'),
         'local_steps', json_extract(record, '$.local_steps'),
         'drift', json_extract(record, '$.drift'),
         'heterogeneity', json_extract(record, '$.heterogeneity'),
@@ -103,6 +117,7 @@ _SAMPLE_ROUNDS = _SAMPLE.format(
 )
 _SAMPLE_EVALUATIONS = _SAMPLE.format(
     table="evaluations",
+    metrics_of_site="$",
     fields="""
         'worst', json_extract(record, '$.worst'),
         'clients', json((
@@ -138,39 +153,7 @@ def _round_bytes(history: History) -> int:
 
 def timeline(history: History) -> Timeline:
     count = min(max(TIMELINE_BYTES // _round_bytes(history), 1), TIMELINE_ROUNDS)
-    records = history.rounds(history.last_round() - count, count)
-    total = Phases()
-    busy: dict[str, float] = {}
-    for record in records:
-        for client in record.clients:
-            total.computing += client.compute_seconds
-            total.transferring += client.transfer_seconds
-            total.waiting += client.wait_seconds
-            spent = client.compute_seconds + client.transfer_seconds
-            busy[client.name] = busy.get(client.name, 0) + spent
-        for name in (*record.missing, *record.rejected):
-            busy[name] = busy.get(name, 0) + record.seconds
-
-    slowest_first = sorted(busy, key=lambda name: -busy[name])
-    lanes = {name: Lane(name=name) for name in slowest_first[:TIMELINE_LANES]}
-    for record in records:
-        by_time = sorted(record.clients, key=lambda c: c.compute_seconds + c.transfer_seconds)
-        for client in by_time:
-            if lane := lanes.get(client.name):
-                lane.slowest += client is by_time[-1]
-                lane.rounds[record.round] = Phases(
-                    computing=client.compute_seconds,
-                    transferring=client.transfer_seconds,
-                    waiting=client.wait_seconds,
-                )
-        for name in lanes.keys() & {*record.missing, *record.rejected}:
-            lanes[name].missed.append(record.round)
-    return Timeline(
-        rounds={record.round: record.seconds for record in records},
-        total=total,
-        clients=len(busy),
-        lanes=list(lanes.values()),
-    )
+    return make_timeline(history.rounds(history.last_round() - count, count))
 
 
 def newest(history: History) -> tuple[int, int]:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Generic, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from localsgd_common.limits import MAX_LOCAL_STEPS
 from localsgd_common.status import Event, Metrics, WorstClient
@@ -22,7 +22,9 @@ class Health(BaseModel):
     status: Literal["ok"] = "ok"
 
 
-class Problem(BaseModel):
+class Refusal(BaseModel):
+    """Why a request was not carried out."""
+
     detail: str
 
 
@@ -32,7 +34,17 @@ class Change(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
     rounds: Annotated[int, Field(ge=1, le=10**9)] | None = None
-    local_steps: Annotated[int, Field(ge=1, le=MAX_LOCAL_STEPS)] | None = None
+    local_steps: Annotated[int, Field(ge=1, le=MAX_LOCAL_STEPS)] | Literal["auto"] | None = None
+    config: dict[str, JsonValue] | None = Field(
+        default=None, description="Values to set in the run's `config`. Other names keep theirs."
+    )
+
+
+class Source(BaseModel):
+    """What is being served."""
+
+    folder: str = Field(description="The run's folder, quoted for a shell.")
+    steerable: bool = Field(description="False if it is only read, with no coordinator behind it.")
 
 
 class CurveQuery(BaseModel):
@@ -46,10 +58,13 @@ class CurveQuery(BaseModel):
 class Point(BaseModel):
     round: int
     metrics: Metrics
+    sites: int = Field(description="How many sites the run had then.")
+    covered: dict[str, int] = Field(description="How many of them gave each metric a finite value.")
     clients: dict[str, Metrics] = Field(description="The clients that were asked for.")
 
 
 class RoundPoint(Point):
+    counted: int = Field(description="How many sites' updates counted.")
     local_steps: int
     drift: float | None
     heterogeneity: float | None
@@ -81,7 +96,17 @@ class Lane(BaseModel):
     name: str
     rounds: dict[int, Phases] = {}
     missed: list[int] = Field(default=[], description="Rounds in which it was missing or rejected.")
-    slowest: int = Field(default=0, description="In how many rounds it took the longest.")
+
+
+class Holdup(BaseModel):
+    """The sites that hold the run up, if any do."""
+
+    slow: dict[str, float] = Field(
+        default={}, description="Each one's time over a typical site's, slowest first."
+    )
+    saving: float = Field(
+        default=0, description="The share of a round that they would save at the others' pace."
+    )
 
 
 class Timeline(BaseModel):
@@ -91,6 +116,8 @@ class Timeline(BaseModel):
     total: Phases = Field(description="Summed over all clients.")
     clients: int
     lanes: list[Lane] = Field(description="The clients that held these rounds up most, in order.")
+    holdup: Holdup
+    summary: str = Field(description="Who is slow and who misses rounds, in words.")
 
 
 class RecentEvents(BaseModel):

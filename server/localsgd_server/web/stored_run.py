@@ -17,7 +17,7 @@ class StoredRun:
     def status(self) -> Status:
         return read_status(self.directory)
 
-    def change(self, rounds: int | None = None, local_steps: int | None = None) -> NoReturn:
+    def change(self, changes: object = None) -> NoReturn:
         raise SettingsError("this dashboard only reads the run; `localsgd server` trains it")
 
     pause = resume = stop = change

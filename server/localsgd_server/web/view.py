@@ -1,7 +1,7 @@
 """What the HTTP front needs of a run."""
 
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from localsgd_common.status import Status
 
@@ -20,7 +20,8 @@ class RunView(Protocol):
 
     def stop(self) -> None: ...
 
-    def change(self, rounds: int | None, local_steps: int | None) -> None: ...
+    def change(self, changes: dict[str, Any]) -> None:
+        """Give these settings new values, for the rounds that have not begun."""
 
     async def export(self, path: Path) -> None:
         """Write the last committed model to `path`, as safetensors."""

@@ -13,6 +13,11 @@ def run(tmp_path):
 
 
 @pytest.fixture
+def quick_feed(monkeypatch):
+    monkeypatch.setattr("localsgd_server.web.feed.POLL_SECONDS", 0.2)
+
+
+@pytest.fixture
 def url(run):
     with serving(run) as url:
         yield url

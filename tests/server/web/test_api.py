@@ -14,6 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from localsgd_common.errors import NetworkError, SettingsError
 from localsgd_common.settings import Settings
+from localsgd_common.status import Coverage
 from localsgd_server.web import feed, queries
 from localsgd_server.web.schema import Curves
 from localsgd_server.web.serve import serve_http
@@ -105,7 +106,7 @@ def test_the_timeline_names_who_holds_the_run_up(tmp_path):
     timeline = queries.timeline(run.history)
     assert list(timeline.rounds) == list(range(20, 32))
     assert (timeline.clients, len(timeline.lanes)) == (20, 12)
-    assert (timeline.lanes[0].name, timeline.lanes[0].slowest) == ("site-19", 12)
+    assert timeline.lanes[0].name == "site-19"
     assert {lane.name: lane.missed for lane in timeline.lanes if lane.missed} == {"site-10": [31]}
     assert timeline.total.computing == pytest.approx(12 * 21)
 
@@ -131,8 +132,15 @@ def test_controls_need_the_token_and_reach_the_run(run, http):
     assert http.post("/resume").json()["state"] == "training"
     changed = http.patch("/settings", json={"local_steps": 7}).json()
     assert (changed["local_steps"], changed["rounds"]) == (7, 1_000_000)
+    assert http.patch("/settings", json={"local_steps": "auto"}).json()["round_length"] == "auto"
+    run.set(config={"lr": 0.1, "decay": 0.5})
+    changed = http.patch("/settings", json={"config": {"lr": 0, "new": None}}).json()
+    assert changed["config"] == {"lr": 0, "decay": 0.5, "new": None}
     refused = http.patch("/settings", json={"rounds": 2})
-    assert (refused.status_code, refused.json()) == (409, {"detail": "5 rounds are already done"})
+    assert (refused.status_code, refused.json()) == (
+        409,
+        {"detail": "5 rounds are done; `rounds` cannot be less"},
+    )
     assert http.post("/stop").json()["state"] == "finished"
 
 
@@ -142,6 +150,11 @@ def test_controls_need_the_token_and_reach_the_run(run, http):
         ('{"rounds": NaN}', "rounds"),
         ('{"rounds": true}', "rounds"),
         ('{"local_steps": 0}', "local_steps"),
+        (
+            '{"local_steps": "many"}',
+            "`local_steps`: should be a valid integer, or should be 'auto'",
+        ),
+        ('{"config": "lr=1"}', "config"),
         ('{"algorithm": "diloco"}', "algorithm"),
         ("{", "JSON"),
     ],
@@ -239,7 +252,10 @@ def samples(text):
 def test_prometheus_series_do_not_grow_with_clients(run, http):
     run.train(4, metrics={AWKWARD: 0.5, "loss": None})
     run.note("lost", "bob", "gone")
+    run.set(coverage={"loss": Coverage(sites=2, of=3, absent=["bob"])}, rollbacks=2)
     few = samples(http.get("/metrics").text)
+    assert few["localsgd_metric_coverage_ratio", "loss"] == 2 / 3
+    assert few["localsgd_rollbacks_total",] == few["localsgd_slow_clients",] == 2
     assert few["localsgd_committed_rounds",] == 4
     assert few["localsgd_state", "training"] == few["localsgd_events_total", "lost"] == 1
     assert few["localsgd_metric", AWKWARD] == 0.5

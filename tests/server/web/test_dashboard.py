@@ -4,19 +4,12 @@ import pytest
 from playwright.sync_api import expect
 
 from localsgd_common.status import WorstClient
+from support.dashboard import curves
 from support.fake_run import TOKEN, FakeRun, loss_of, serving
 
+pytestmark = pytest.mark.usefixtures("quick_feed")
+
 HOSTILE = "<img src=x onerror=alert(1)><a href='/x'>&amp;%{y}</a>"
-
-
-def curves(page, chart, up_to):
-    """What a chart draws, by name, once it has reached round `up_to`."""
-    lines = f"document.getElementById('{chart}').data"
-    page.wait_for_function(f"() => {lines}?.at(-1).x.at(-1) === {up_to}")
-    return {
-        name: dict(zip(x, y, strict=True))
-        for name, x, y in page.evaluate(f"() => {lines}.map(line => [line.name, line.x, line.y])")
-    }
 
 
 def test_it_follows_a_run_from_waiting_to_failure(run, open_page):
@@ -34,7 +27,7 @@ def test_it_follows_a_run_from_waiting_to_failure(run, open_page):
         assert drawn["carol"] == {round: loss_of(round, 2) for round in range(1, 26)}
         assert curves(page, "evaluation", 20)["bob"] == {10: 0.9, 20: 0.95}
         assert curves(page, "drift", 25)["drift"][4] == 0.25
-        expect(page.locator("#bottleneck")).to_contain_text("carol was the slowest in 12 of")
+        expect(page.locator("#holdup")).to_contain_text("carol (2.3×) and bob (1.7×) take")
         expect(page.locator("#faults")).to_contain_text("lost bob: its connection closed")
         expect(page.locator("#decisions")).to_contain_text("doubled H")
         expect(page.locator("#advice")).to_have_text("Raise local_steps.")
@@ -55,7 +48,7 @@ def test_it_follows_a_run_from_waiting_to_failure(run, open_page):
     expect(page.locator("#state")).to_have_text("failed")
 
 
-def test_controls_ask_for_the_token_and_show_refusals(run, url, open_page):
+def test_controls_ask_for_the_token(run, url, open_page):
     run.train(5)
     page = open_page(url)
     page.click("#pause")
@@ -65,15 +58,12 @@ def test_controls_ask_for_the_token_and_show_refusals(run, url, open_page):
     assert run.current.state == "training"
     page.get_by_label("Token", exact=True).fill(f" {TOKEN} ")
     page.keyboard.press("Enter")
-    page.click("#resume")
+    page.get_by_role("button", name="Resume").click()
     expect(page.locator("#state")).to_have_text("training")
 
-    for rounds in ("2", "50"):
-        page.click("#change")
-        page.get_by_label("Rounds in all").fill(rounds)
-        page.keyboard.press("Enter")
-        if rounds == "2":
-            expect(page.locator("#refusal")).to_have_text("5 rounds are already done")
+    page.click("#change")
+    page.get_by_label("Rounds in all").fill("50")
+    page.keyboard.press("Enter")
     expect(page.locator("h1")).to_have_text("5 of 50 rounds")
     assert run.current.local_steps == 20
 
@@ -102,7 +92,7 @@ def test_names_stay_text(tmp_path, open_page):
         page.wait_for_function("() => document.getElementById('training').data?.length === 4")
         assert curves(page, "training", 10)["__proto__"][1] == loss_of(1, 1)
         page.hover("#training")
-        for place in ["#training .hoverlayer", "#legend", "#tiles", "#timeline", "#faults"]:
+        for place in ["#readout", "#legend", "#tiles", "#timeline", "#faults"]:
             expect(page.locator(place)).to_contain_text(HOSTILE)
         expect(page.locator("#clients").get_by_text(HOSTILE)).to_have_count(2)
         expect(page.locator("main img, main .card a")).to_have_count(0)

@@ -1,5 +1,6 @@
 import { byId, element, own, setText } from "./dom.js";
-import { whole } from "./format.js";
+import { shareOfSites, whole } from "./format.js";
+import { hideReadout, showReadout } from "./readout.js";
 
 const DARK = matchMedia("(prefers-color-scheme: dark)");
 const TOUCH = matchMedia("(pointer: coarse)");
@@ -11,13 +12,11 @@ const plotlyLoaded = new Promise((resolve) =>
 
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 
-/** Plotly reads a subset of HTML in its labels. */
-const asText = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-
 export class Charts {
   #curves;
   #colours;
   #hasWorst = false;
+  #metric = null;
 
   /** `colours` maps the name of each client that has its own curve to its colour. */
   constructor(curves, colours) {
@@ -25,10 +24,21 @@ export class Charts {
     this.#colours = colours;
     const draw = () => this.draw();
     DARK.addEventListener("change", draw);
-    for (const id of ["training-metric", "training-log", "evaluation-metric", "evaluation-log"]) {
-      byId(id).addEventListener("change", draw);
+    for (const id of ["training", "evaluation"]) {
+      byId(`${id}-log`).onchange = draw;
+      byId(`${id}-metric`).onchange = ({ target }) => {
+        target.dataset.picked = target.value;
+        draw();
+      };
     }
     byId("unzoom").onclick = () => curves.reload({ range: null });
+  }
+
+  /** Draw this evaluation metric, unless the user has picked another. */
+  prefer(metric) {
+    if (metric === this.#metric) return;
+    this.#metric = metric;
+    this.draw();
   }
 
   async draw() {
@@ -36,10 +46,11 @@ export class Charts {
     const { rounds, evaluations, every, range } = this.#curves;
     this.#hasWorst = false;
     this.#metricChart("training", rounds, "loss");
-    this.#metricChart("evaluation", evaluations, "accuracy");
+    this.#metricChart("evaluation", evaluations, this.#metric ?? "accuracy");
     for (const field of ["drift", "heterogeneity", "local_steps"]) {
       const style = { color: themed("accent"), width: 1.8, shape: field === "local_steps" ? "hv" : "linear" };
       const line = trace(field.replace("_", " "), rounds, (point) => point[field], style);
+      if (field !== "local_steps") markPartial(line, rounds, (point) => point.counted);
       this.#plot(field, [line], { fromZero: true, logarithmic: field !== "local_steps" && spansDecades(line.y) });
     }
     this.#legend();
@@ -58,19 +69,28 @@ export class Charts {
     );
     if (points.some(({ worst }) => own(worst, metric) && !this.#colours.has(worst[metric].name))) {
       const style = { color: themed("muted"), width: 1.5, dash: "dot" };
-      lines.push(trace("worst client", points, (point) => own(point.worst, metric)?.value, style));
+      lines.push(trace("worst site", points, (point) => own(point.worst, metric)?.value, style));
       this.#hasWorst = true;
     }
-    lines.push(trace("overall", points, (point) => own(point.metrics, metric), { color: themed("text"), width: 2.4 }));
-    this.#plot(id, lines, { logarithmic: byId(`${id}-log`).checked });
+    const overall = trace("overall", points, (point) => own(point.metrics, metric), { color: themed("text"), width: 2.4 });
+    markPartial(overall, points, (point) => own(point.covered, metric));
+    lines.push(overall);
+
+    const log = byId(`${id}-log`);
+    log.disabled = lines.some((line) => line.y.some((y) => y !== null && y <= 0));
+    log.checked &&= !log.disabled;
+    log.parentElement.title = log.disabled ? "A log scale cannot show zero or negative values" : "";
+    this.#plot(id, lines, { logarithmic: log.checked });
   }
 
   #legend() {
     const entries = [["overall", "var(--text)"], ...this.#colours];
-    if (this.#hasWorst) entries.push(["worst client", "repeating-linear-gradient(90deg, var(--muted) 0 2px, #0000 2px 4px)"]);
+    if (this.#hasWorst) entries.push(["worst site", "repeating-linear-gradient(90deg, var(--muted) 0 2px, #0000 2px 4px)"]);
+    const partial = [...document.querySelectorAll(".chart.drawn")].some((chart) => chart.data.at(-1).customdata);
     byId("legend").replaceChildren(
       ...entries.map(([name, background]) => element("span", {}, element("i", { style: { background } }), name)),
-      this.#colours.size ? "" : element("span", {}, "Tick a client in the table to draw its own curves."),
+      partial ? element("span", {}, element("i", { className: "partial" }), "lacks a site") : "",
+      this.#colours.size ? "" : element("span", {}, "Tick a site in the table to draw its own curves."),
     );
   }
 
@@ -84,6 +104,9 @@ export class Charts {
     const layout = layoutFor(this.#curves, scale);
     Plotly.react(chart, lines, layout, { displayModeBar: false, responsive: true, showTips: false, doubleClick: false });
     if (wasDrawn) return;
+    chart.on("plotly_hover", (event) => showReadout(chart, event));
+    chart.on("plotly_click", (event) => showReadout(chart, event)); // A tap is no hover.
+    if (!TOUCH.matches) chart.on("plotly_unhover", hideReadout);
     chart.on("plotly_doubleclick", () => this.#curves.reload({ range: null }));
     chart.on("plotly_relayout", ({ "xaxis.range[0]": from, "xaxis.range[1]": to }) => {
       if (from === undefined) return;
@@ -99,13 +122,27 @@ function trace(name, points, value, line) {
   const dotted = (i) => y.length <= 12 || (y[i - 1] ?? y[i + 1] ?? null) === null;
   const size = y.map((_, i) => (dotted(i) ? 2 * line.width + 1.5 : 0));
   return {
-    name: asText(name),
+    name,
+    hoverinfo: "none",
     x: points.map((point) => point.round),
     y,
     mode: y.some((known, i) => known !== null && size[i]) ? "lines+markers" : "lines",
     marker: { size, color: line.color, opacity: 1, line: { width: 0 } },
     line,
   };
+}
+
+/** Ring each point of an overall line that covers fewer sites than the run had then. */
+function markPartial(line, points, covered) {
+  const notes = points.map((point) => shareOfSites(covered(point), point.sites));
+  if (!notes.some(Boolean)) return;
+  const { size, color } = line.marker;
+  Object.assign(line, { customdata: notes, mode: "lines+markers" });
+  Object.assign(line.marker, {
+    size: notes.map((note, i) => (note ? 6 : size[i])),
+    color: notes.map((note) => (note ? themed("card") : color)),
+    line: { color: themed("warn"), width: notes.map((note) => (note ? 1.5 : 0)) },
+  });
 }
 
 function spansDecades(values) {
@@ -124,15 +161,14 @@ function layoutFor({ range, rounds }, { logarithmic, fromZero }) {
     showlegend: false,
     // On a phone, a drag has to scroll the page.
     dragmode: TOUCH.matches ? false : "zoom",
-    hovermode: "x unified",
-    hoverlabel: { namelength: -1, bgcolor: themed("card"), bordercolor: themed("line"), font: { color: themed("text") } },
+    hovermode: "x",
     xaxis: {
       ...grid,
       showgrid: false,
       range: [first, last + (last - first) / 100],
       dtick: last - first < 6 ? 1 : undefined,
-      hoverformat: ",d",
-      unifiedhovertitle: { text: "round %{x}" },
+      showspikes: true,
+      spikemode: "across",
       spikecolor: themed("muted"),
       spikethickness: 1,
     },
@@ -144,7 +180,6 @@ function layoutFor({ range, rounds }, { logarithmic, fromZero }) {
       nticks: logarithmic && fromZero ? 4 : 6,
       exponentformat: "e",
       minorloglabels: "complete",
-      hoverformat: ".4~g",
     },
   };
 }
@@ -152,10 +187,9 @@ function layoutFor({ range, rounds }, { logarithmic, fromZero }) {
 /** Offer `names`, and keep what the user has picked. */
 function choose(select, names, preferred) {
   const offered = [...select.options].map((option) => option.value);
-  if (JSON.stringify(offered) !== JSON.stringify(names)) {
-    const picked = [select.value, preferred, names[0]].find((name) => names.includes(name));
-    select.replaceChildren(...names.map((name) => new Option(name, name, false, name === picked)));
-  }
+  if (JSON.stringify(offered) !== JSON.stringify(names)) select.replaceChildren(...names.map((name) => new Option(name, name)));
+  const wanted = [select.dataset.picked, preferred, names[0]].find((name) => names.includes(name));
+  if (select.value !== wanted) select.value = wanted;
   select.hidden = !names.length;
   return select.value;
 }

@@ -4,7 +4,7 @@ import { bytes, percent, whole } from "./format.js";
 const PAGE_ROWS = 15;
 // One colour for each client that has curves of its own. All read on light and on dark.
 const PALETTE = ["#4c78f0", "#ee8a2b", "#21a67a", "#d9539b", "#8f66e0", "#23a8cf", "#b39b12", "#e0524a", "#76a82f", "#a8765a"];
-const URGENCY = ["lost", "late", "downloading", "uploading", "training", "reported", "idle", "finished", "left"];
+const URGENCY = ["lost", "excluded", "late", "downloading", "uploading", "training", "reported", "idle", "finished", "left"];
 const TEXT_ORDER = new Intl.Collator([], { numeric: true });
 
 /** The table of clients. It draws one page, so its cost does not grow with the run. */
@@ -39,6 +39,11 @@ export class ClientTable {
     }
   }
 
+  /** Forget which clients the user has picked, since another run has others. */
+  reset() {
+    this.#picked = false;
+  }
+
   show(clients) {
     this.#clients = clients;
     if (!this.#picked) {
@@ -64,7 +69,7 @@ export class ClientTable {
   #compare(a, b) {
     const byName = TEXT_ORDER.compare(a.name, b.name);
     // Unsorted, clients in trouble come first and the rest keep their places.
-    const trouble = (client) => ["late", "lost"].indexOf(client.state);
+    const trouble = (client) => ["late", "excluded", "lost"].indexOf(client.state);
     if (!this.#sort) return trouble(b) - trouble(a) || byName;
     const { field, sign } = this.#sort;
     const [x, y] = [a, b].map((client) => (field === "state" ? URGENCY.indexOf(client.state) : client[field]));
@@ -88,7 +93,7 @@ export class ClientTable {
     if (rows.length !== body.rows.length || rows.some((row, i) => row !== body.rows[i])) body.replaceChildren(...rows);
 
     const range = lastPage ? `${whole(start + 1)} to ${whole(start + page.length)} of ${whole(found.length)}` : "";
-    setText(byId("shown"), found.length ? range : wanted ? "No client matches." : "No client has joined yet.");
+    setText(byId("shown"), found.length ? range : wanted ? "No site matches." : "No site has joined yet.");
     byId("filter").hidden = this.#clients.length <= PAGE_ROWS && !wanted;
     byId("pages").hidden = !lastPage;
     byId("previous").disabled = !this.#page;
@@ -104,8 +109,10 @@ export class ClientTable {
     box.style.accentColor = this.colours.get(name) ?? "";
     const pill = row.querySelector(".pill");
     pill.dataset.state = state;
+    pill.title = state === "excluded" ? "Connected, but its updates are being left out" : "";
     setText(pill, progress === null ? state : `${state} ${percent(progress)}`);
-    const texts = [client.device, whole(client.examples), whole(client.last_round), bytes(client.bytes_up), bytes(client.bytes_down)];
+    const counts = [client.examples, client.last_round, client.rounds_missed].map(whole);
+    const texts = [client.device, ...counts, bytes(client.bytes_up), bytes(client.bytes_down)];
     texts.forEach((text, index) => setText(row.cells[index + 2], text));
     return row;
   }
@@ -116,9 +123,9 @@ function emptyRow(name, onchange) {
   return element(
     "tr",
     {},
-    element("td", { title: name }, element("label", {}, box, name)),
+    element("td", {}, element("label", {}, box, name)),
     element("td", {}, element("span", { className: "pill" })),
     element("td"),
-    ...Array.from({ length: 4 }, () => element("td", { className: "number" })),
+    ...Array.from({ length: 5 }, () => element("td", { className: "number" })),
   );
 }

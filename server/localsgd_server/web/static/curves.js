@@ -25,6 +25,13 @@ export class Curves {
     this.refresh({ now: true });
   }
 
+  /** Drop points that are no longer the run's, without waiting for those that replace them. */
+  clear() {
+    Object.assign(this, { rounds: [], evaluations: [] });
+    this.#changed();
+    this.reload({ range: null });
+  }
+
   refresh({ now = false } = {}) {
     this.#stale = true;
     if (now || (!this.#request && !this.#timer)) this.#fetch();

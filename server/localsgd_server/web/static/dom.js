@@ -15,9 +15,16 @@ export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
 
-/** Show the node with this text, or hide it if there is none. */
+/** Set one of the coordinator's messages, in which backticks mark a setting or a command. */
+export function setProse(node, text) {
+  const parts = text.split(/`([^`]+)`/);
+  if (node.textContent !== parts.join("")) node.replaceChildren(...parts.map((part, i) => (i % 2 ? element("code", {}, part) : part)));
+  return node;
+}
+
+/** Show the node with this message, or hide it if there is none. */
 export function showText(node, text) {
-  setText(node, text ?? "");
+  setProse(node, text ?? "");
   node.hidden = !text;
 }
 

@@ -1,6 +1,17 @@
 export const whole = (value) => value.toLocaleString("en");
 export const percent = (share) => `${Math.round(100 * share)}%`;
-export const sentence = (text) => text.charAt(0).toUpperCase() + text.slice(1);
+export const shareOfSites = (sites, of) => (sites < of ? `${whole(sites)} of ${whole(of)} sites` : "");
+export const configValue = (value) => (typeof value === "string" ? value : JSON.stringify(value));
+
+/** Start with a capital, unless that would change the name of one of `clients`. */
+export const sentence = (text, clients = []) =>
+  clients.some(({ name }) => name === text.split(/[\s:,;']/, 1)[0]) ? text : text.charAt(0).toUpperCase() + text.slice(1);
+
+/** The first `most` of `total` items. */
+export function listing(items, most = 3, total = items.length) {
+  const shown = items.slice(0, most);
+  return shown.join(", ") + (total > shown.length ? ` and ${whole(total - shown.length)} more` : "");
+}
 
 export function number(value) {
   if (value === null) return "not finite";

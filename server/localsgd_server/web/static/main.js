@@ -1,13 +1,14 @@
 import { Charts } from "./charts.js";
 import { ClientTable } from "./clients.js";
-import { Controls } from "./controls.js";
+import { Controls, showRefusal } from "./controls.js";
 import { Curves } from "./curves.js";
 import { byId, setText, showText } from "./dom.js";
 import { follow } from "./feed.js";
 import { moment } from "./format.js";
-import { showLog, showSummary } from "./summary.js";
+import { finishedWithout, showLog, showSummary } from "./summary.js";
 import { showTimeline } from "./timeline.js";
 
+let source = null;
 let status = null;
 let coordinatorClock = 0;
 let heardAt = Date.now();
@@ -18,40 +19,57 @@ const charts = new Charts(curves, table.colours);
 const controls = new Controls(showStatus);
 
 function showState(state) {
-  document.body.dataset.state = state;
-  setText(byId("state"), state);
-  document.title = `${state === "training" ? `${status.round}/${status.rounds}` : state} · localsgd`;
+  const incomplete = state === "finished" && finishedWithout(status).length > 0;
+  const label = incomplete ? "finished, not with every site" : state;
+  document.body.dataset.state = incomplete ? "incomplete" : state;
+  setText(byId("state"), label);
+  document.title = `${state === "training" ? `${status.round}/${status.rounds}` : label} · localsgd`;
 }
 
 function showStatus(latest) {
-  const previous = status;
+  const previous = status ?? latest;
   status = latest;
+  const anotherRun = status.run_id !== previous.run_id;
+  if (anotherRun) table.reset();
+  // The rounds after a rollback are trained again, under the same numbers.
+  if (anotherRun || status.rollbacks !== previous.rollbacks || status.round < previous.round) curves.clear();
   showState(status.state);
-  showText(byId("connection"), null);
+  showConnection(source.steerable ? null : `This page only reads the run in \`${source.folder}\`.`, { calm: true });
   showSummary(status, coordinatorClock);
   table.show(status.clients);
-  controls.show(status, true);
+  controls.show(status, source, true);
+  charts.prefer(status.metric);
   const history = (of) => JSON.stringify([of.round, of.state, of.evaluation?.round, of.evaluation?.metrics]);
   // When a run ends, its coordinator may exit in a moment, so the last points cannot wait.
-  if (previous && history(previous) !== history(status)) curves.refresh({ now: previous.state !== status.state });
+  if (history(previous) !== history(status)) curves.refresh({ now: previous.state !== status.state });
+}
+
+function showConnection(message, { calm }) {
+  byId("connection").classList.toggle("calm", calm);
+  showText(byId("connection"), message);
 }
 
 function showDisconnected() {
-  const ended = ["finished", "failed"].includes(status?.state);
-  byId("connection").classList.toggle("calm", ended);
-  showText(
-    byId("connection"),
-    ended
-      ? "The coordinator has exited. To explore this run again: localsgd dashboard --dir RUN"
-      : `No answer from the coordinator since ${moment(heardAt / 1000)}. This is what it last reported. Trying again…`,
-  );
-  if (!ended) showState("disconnected");
+  if (status && (!source.steerable || ["finished", "failed"].includes(status.state))) {
+    const server = source.steerable ? "The coordinator" : "This page's server";
+    showConnection(`${server} has exited. To explore this run again: \`localsgd dashboard --dir ${source.folder}\``, { calm: true });
+  } else {
+    const since = moment(heardAt / 1000);
+    showConnection(`No answer from the coordinator since ${since}. This is what it last reported. Trying again…`, { calm: false });
+    showState("disconnected");
+  }
   setText(byId("finish"), "");
-  if (status) controls.show(status, false);
+  if (status) controls.show(status, source, false);
+}
+
+function showConnected() {
+  showRefusal(null);
+  curves.reload(); // After a restart, the history may have been cut back to an earlier checkpoint.
 }
 
 follow(
   {
+    source: (latest) => (source = latest),
     status: showStatus,
     timeline: showTimeline,
     log: showLog,
@@ -60,6 +78,5 @@ follow(
       heardAt = Date.now();
     },
   },
-  // After a restart, the history may have been cut back to an earlier checkpoint.
-  { connected: () => curves.reload(), disconnected: showDisconnected },
+  { connected: showConnected, disconnected: showDisconnected },
 );

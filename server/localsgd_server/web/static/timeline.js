@@ -7,7 +7,12 @@ const sum = (phases) => PHASES.reduce((total, phase) => total + phases[phase], 0
 
 export function showTimeline(timeline) {
   const rounds = Object.entries(timeline.rounds);
-  if (!rounds.length) return;
+  if (!rounds.length) {
+    byId("timeline").replaceChildren();
+    byId("phases").replaceChildren();
+    setText(byId("holdup"), "No rounds yet.");
+    return;
+  }
   // Each round is as wide as it was long. Flex factors that sum to less than 1 would leave a gap.
   const span = rounds.reduce((total, [, seconds]) => total + seconds, 0) || 1;
   const row = (className, cell) =>
@@ -19,7 +24,7 @@ export function showTimeline(timeline) {
   const lanes = timeline.lanes.toSorted((a, b) => a.name.localeCompare(b.name, [], { numeric: true }));
   byId("timeline").replaceChildren(
     ...lanes.flatMap((lane) => [
-      element("span", { title: lane.name }, lane.name),
+      element("span", { className: Object.hasOwn(timeline.holdup.slow, lane.name) ? "slow" : "" }, lane.name),
       row("lane", (round, seconds) => cell(lane, round, seconds)),
     ]),
     element("span", { className: "muted" }, "round"),
@@ -32,7 +37,8 @@ export function showTimeline(timeline) {
     ...PHASES.map((phase) => key(phase, `${phase} ${share(phase)}`)),
     lanes.some((lane) => lane.missed.length) ? key("missed", "missing or rejected") : "",
   );
-  setText(byId("bottleneck"), bottleneck(timeline, rounds.length));
+  const part = timeline.clients > lanes.length ? ` ${lanes.length} of ${whole(timeline.clients)} sites are drawn.` : "";
+  setText(byId("holdup"), timeline.summary + part);
 }
 
 function cell(lane, round, seconds) {
@@ -43,16 +49,4 @@ function cell(lane, round, seconds) {
   const full = Math.max(seconds, sum(phases)) || 1;
   const bars = PHASES.map((phase) => element("i", { className: phase, style: { width: `${(100 * phases[phase]) / full}%` } }));
   return element("div", { title }, ...bars);
-}
-
-function bottleneck({ lanes, clients }, rounds) {
-  const most = (count) => lanes.reduce((best, lane) => (count(lane) > count(best) ? lane : best), lanes[0]);
-  const among = (count) => (rounds === 1 ? "the last round" : `${count} of the last ${rounds} rounds`);
-  const slow = most((lane) => lane.slowest);
-  const absent = most((lane) => lane.missed.length);
-  return [
-    absent?.missed.length ? `${absent.name} did not count in ${among(absent.missed.length)}.` : "",
-    clients < 2 ? "" : slow.slowest > rounds / 2 ? `${slow.name} was the slowest in ${among(slow.slowest)}.` : "No one client is holding the run up.",
-    clients > lanes.length ? `These are the slowest ${lanes.length} of ${whole(clients)} clients.` : "",
-  ].join(" ").trim();
 }
