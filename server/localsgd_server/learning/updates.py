@@ -6,6 +6,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from localsgd_common.model.layout import BUFFER, PARAMETER
 from localsgd_protos import training_pb2 as pb
 
 
@@ -23,6 +24,15 @@ class SquaredLengths:
     parameters: float = 0.0
     buffers: float = 0.0
     sections: float = 0.0
+
+    def add(self, kind: int, square: float) -> None:
+        """Count in a piece of this kind."""
+        if kind == PARAMETER:
+            self.parameters += square
+        elif kind == BUFFER:
+            self.buffers += square
+        else:
+            self.sections += square
 
 
 @dataclass(frozen=True)

@@ -12,13 +12,13 @@ from localsgd_common import wire
 from localsgd_common.errors import ProtocolError
 from localsgd_common.limits import MAX_EXAMPLES, MAX_LOCAL_STEPS, MAX_METRIC_NAME, MAX_METRICS
 from localsgd_common.model.framing import PIECE_VALUES, SECTION, Framing, Piece
-from localsgd_common.model.layout import BUFFER, FROZEN, PARAMETER, Layout
+from localsgd_common.model.layout import BUFFER, FROZEN, Layout
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.learning.updates import SquaredLengths
+from localsgd_server.learning.updates import Payload, SquaredLengths
 from localsgd_server.transport.spool import Buffer
 
 # Below this sum of squares in one piece, nothing that the learner computes can overflow.
-_LARGEST_SQUARE = 1e36
+LARGEST_SQUARE = 1e36
 _NUMPY_DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
 _scratch = threading.local()
 
@@ -37,7 +37,7 @@ def check_report(report: pb.Report, expected_bytes: int, *, trained: bool) -> No
         raise BadUpdateError(f"{fault}: {report.total_bytes} bytes, not {expected_bytes}")
     if trained and not 1 <= report.steps <= MAX_LOCAL_STEPS:
         raise BadUpdateError(f"it claims {report.steps} steps")
-    if not 0 <= report.correction_norm_squared < _LARGEST_SQUARE:
+    if not 0 <= report.correction_norm_squared < LARGEST_SQUARE:
         raise BadUpdateError("non-finite values in its control variate", diverged=True)
     if not 0 <= report.gradient_scale < math.inf:
         raise BadUpdateError("non-finite values in its optimizer's state", diverged=True)
@@ -95,13 +95,9 @@ class Upload:
             if piece.kind != FROZEN and piece.dtype.is_floating_point:
                 arrived = data[piece.wire.start - chunk.start : piece.wire.stop - chunk.start]
                 square = self._quick_square(piece, arrived)
-                square = square if square < _LARGEST_SQUARE else self._checked_square(piece)
-                if piece.kind == PARAMETER:
-                    self.lengths.parameters += square
-                elif piece.kind == BUFFER:
-                    self.lengths.buffers += square
-                else:
-                    self.lengths.sections += square
+                if not square < LARGEST_SQUARE:
+                    square = checked_square(piece, self.buffer, self.layout, self._model)
+                self.lengths.add(piece.kind, square)
         self.chunks += 1
         self.ended = time.monotonic()
 
@@ -121,29 +117,30 @@ class Upload:
                 change = np.subtract(change, self._model_bytes[piece.raw].view(dtype), room)
             return float(change @ change)
 
-    def _checked_square(self, piece: Piece) -> float:
-        """Return the squared length of any piece's change. Raise unless it is finite."""
-        if piece.codec:
-            values = torch.empty(piece.count, dtype=self.layout.working_dtype)
-            try:
-                piece.codec.decode(self.buffer.read(piece.wire, torch.uint8), values)
-            except ProtocolError as error:
-                raise BadUpdateError(f"misshapen: {error}") from None
-        else:
-            sent = self.buffer.read(piece.wire, piece.dtype)
-            values = sent.to(torch.promote_types(piece.dtype, torch.float32))
-            before = None if self._model is None else piece.view(self._model)
-            if before is not None and piece.kind != SECTION:
-                values = values - before
-            if piece.kind == BUFFER:
-                # An attention mask holds −∞ on purpose, so what the model already has may stay.
-                values = values.masked_fill(sent == (sent if before is None else before), 0)
-        # A dot product finds NaN forty times sooner than `isfinite` does.
-        if (square := float(values.dot(values))) < _LARGEST_SQUARE:
-            return square
-        worst = int(values.abs().nan_to_num(torch.inf).argmax())
-        offset = piece.raw.start + worst * piece.dtype.itemsize
-        names = [s.name for s in self.layout.slots if s.offset <= offset < s.offset + s.size]
-        where = f"`{names[0]}`" if names and offset < self.layout.nbytes else "its control variate"
-        fault = "huge" if values[worst].isfinite() else "non-finite"
-        raise BadUpdateError(f"{fault} values in {where}", diverged=True)
+
+def checked_square(piece: Piece, payload: Payload, layout: Layout, model: Tensor | None) -> float:
+    """Return the squared length of any piece's change. Raise unless it is finite."""
+    if piece.codec:
+        values = torch.empty(piece.count, dtype=layout.working_dtype)
+        try:
+            piece.codec.decode(payload.read(piece.wire, torch.uint8), values)
+        except ProtocolError as error:
+            raise BadUpdateError(f"misshapen: {error}") from None
+    else:
+        sent = payload.read(piece.wire, piece.dtype)
+        values = sent.to(torch.promote_types(piece.dtype, torch.float32))
+        before = None if model is None else piece.view(model)
+        if before is not None and piece.kind != SECTION:
+            values = values - before
+        if piece.kind == BUFFER:
+            # An attention mask holds −∞ on purpose, so what the model already has may stay.
+            values = values.masked_fill(sent == (sent if before is None else before), 0)
+    # A dot product finds NaN forty times sooner than `isfinite` does.
+    if (square := float(values.dot(values))) < LARGEST_SQUARE:
+        return square
+    worst = int(values.abs().nan_to_num(torch.inf).argmax())
+    offset = piece.raw.start + worst * piece.dtype.itemsize
+    names = [s.name for s in layout.slots if s.offset <= offset < s.offset + s.size]
+    where = f"`{names[0]}`" if names and offset < layout.nbytes else "its control variate"
+    fault = "huge" if values[worst].isfinite() else "non-finite"
+    raise BadUpdateError(f"{fault} values in {where}", diverged=True)
