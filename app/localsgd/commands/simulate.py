@@ -7,9 +7,10 @@ from typing import Any, Literal
 
 from localsgd.file_options import FileOptions
 from localsgd.settings_flags import with_settings_flags
-from localsgd_common.errors import SettingsError
+from localsgd_common.errors import RunFailedError, SettingsError
 from localsgd_common.limits import MAX_CLIENTS
 from localsgd_common.settings import parse_settings
+from localsgd_common.settings.fields import NoCodeSettings
 
 DEFAULTS = {"algorithm": "local-sgd,auto", "local_steps": "5,50", "rounds": 40}
 
@@ -65,18 +66,21 @@ def simulate(
     if time_limit is not None and not time_limit > 0:
         raise SettingsError(f"--time-limit cannot be {time_limit:g}")
     runs, scripted = {}, data is not None and data.suffix == ".py"
+    if not scripted:
+        shared.setdefault("max_weight", 1)  # As in a no-code run, whose rows are truly counted.
     lists = (str(shared.pop(name)).split(",") for name in ("algorithm", "local_steps"))
     for algorithm, steps in itertools.product(*lists):
         values = shared | {"algorithm": algorithm.strip(), "local_steps": steps.strip()}
         settings = parse_settings({"clients": MAX_CLIENTS if by or scripted else 10} | values)
         period = f"E = {settings.local_epochs}" if settings.local_epochs else f"H = {steps.strip()}"
         period = "timed" if settings.round_seconds else period
-        runs[f"{settings.algorithm}, {period}"] = values
+        coordinators = {k: v for k, v in values.items() if k not in NoCodeSettings.model_fields}
+        runs[f"{settings.algorithm}, {period}"] = coordinators
 
     if by and (split or "clients" in flags):
         raise SettingsError("--by makes the clients itself; leave out --split and --clients")
     if data and scripted:
-        own = {"target", "model", "task", "learning_rate", "l2", "batch_size"} & flags.keys()
+        own = NoCodeSettings.model_fields.keys() & flags.keys()
         if by or split or own:
             name = min(own, default="by" if by else "split").replace("_", "-")
             raise SettingsError(f"--{name} is for data files; {data} sets its own")
@@ -105,3 +109,5 @@ def simulate(
     report.print_table(report.summary(results))
     report.write_report(results, out)
     print(f"The tables and the plot are in {out}")
+    if all(result.failure for result in results.values()):
+        raise RunFailedError("every run diverged; lower the learning rate or H")

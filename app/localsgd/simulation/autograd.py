@@ -119,17 +119,19 @@ class AutogradStepper(Stepper):
         total = torch.zeros(len(work.clients), dtype=torch.float64)
         if work.mean_gradients is not None:
             work.mean_gradients.zero_()
-        for inputs, targets in work.batches:
+        for step, (inputs, targets) in enumerate(work.batches):
             gradients.zero_()
+            spike = work.spikes.get(step)
             if together:
                 losses = self._stacked_losses(weights, inputs, targets)
-                found = torch.autograd.grad(losses.sum(), [*weights.values()], allow_unused=True)
+                goal = (losses if spike is None else losses * spike).sum()
+                found = torch.autograd.grad(goal, [*weights.values()], allow_unused=True)
                 for view, slope in zip(slopes.values(), found, strict=True):
                     if slope is not None:
                         view.add_(slope)
             else:
                 losses = self._problem.loss(trainees[0].model(inputs[0]), targets[0])
-                losses.backward()
+                (losses if spike is None else losses * spike[0]).backward()
             total += losses.detach()
             if work.mean_gradients is not None:
                 work.mean_gradients.add_(gradients, alpha=1 / work.steps)

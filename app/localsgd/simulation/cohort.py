@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from localsgd.simulation.autograd import AutogradStepper
 from localsgd.simulation.batches import batches_for
 from localsgd.simulation.dense import DenseStepper
+from localsgd.simulation.measuring import Measurer, squared_lengths
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.stepper import Stepper, Work
 from localsgd_client.training.optimizers import plain_rate
@@ -19,7 +20,11 @@ from localsgd_common.settings import Settings
 from localsgd_common.update.chain import Chain
 from localsgd_common.update.stage import Term
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.learning.updates import SquaredLengths, Update
+from localsgd_server.learning.updates import Update
+from localsgd_server.transport.upload import BadUpdateError, check_report
+
+Answer = tuple[str, float, Update | BadUpdateError]
+"""A client's name, how long it trained, and its update or why the coordinator would refuse that."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,21 +105,23 @@ class Cohort:
         self._clients[client].chain = Chain(self._framings)
         self._stepper.restart(client)
 
-    def reset_optimizer(self, client: int) -> None:
+    def reject(self, client: int) -> None:
         """Tell a client that its update was rejected as wild or not finite."""
         self._clients[client].chain.reject()
         self._stepper.roll_back(client)
 
     def train(
-        self, starts: Mapping[int, pb.Start], round_cost: float
-    ) -> Iterator[tuple[int, Update | None]]:
-        """Yield each client with its update, or with None if the update is not finite."""
-        plan = next(iter(starts.values())).plan
+        self, starts: Mapping[int, pb.Start], wild: Mapping[int, float], round_cost: float
+    ) -> Iterator[Answer]:
+        """Run a round at these clients. See `Simulation.step` for `wild`."""
+        plan = next(iter(starts.values()), pb.Start()).plan
+        framings = self._framings
+        measurer = Measurer(framings.layout, framings.change(plan.sections), self._published)
         for steps, group in self._groups(sorted(starts), plan):
             for client in group:
                 client.begin(starts[client.index])
             for _, alike in itertools.groupby(group, _form_of_term):
-                yield from self._train(list(alike), steps, round_cost)
+                yield from self._train(list(alike), steps, wild, measurer, round_cost)
 
     def _groups(self, asked: Sequence[int], plan: pb.Plan) -> Iterator[tuple[int, list[_Client]]]:
         """Yield runs of neighbours who take the same number of steps on batches of one shape."""
@@ -134,27 +141,37 @@ class Cohort:
                 yield count, clients[first : first + size]
 
     def _train(
-        self, group: list[_Client], steps: int, round_cost: float
-    ) -> Iterator[tuple[int, Update | None]]:
-        work, shifts = self._prepare(group, steps)
+        self,
+        group: list[_Client],
+        steps: int,
+        wild: Mapping[int, float],
+        measurer: Measurer,
+        round_cost: float,
+    ) -> Iterator[Answer]:
+        work, shifts = self._prepare(group, steps, wild)
         losses = self._stepper.train(work).tolist()
-        finite = torch.linalg.vector_norm(work.weights, dim=1).isfinite().tolist()
         means = [None] * len(group) if work.mean_gradients is None else work.mean_gradients.unbind()
-        for client, loss, shift, mean, good in zip(
-            group, losses, shifts, means, finite, strict=True
+        payloads = [client.send(mean) for client, mean in zip(group, means, strict=True)]
+        size = measurer.framing.nbytes
+        for client, loss, shift, payload, vectors in zip(
+            group, losses, shifts, payloads, measurer.begin(work.data), strict=True
         ):
             index, report = client.index, client.report
-            payload = client.send(mean)
-            report.correction_norm_squared = shift
-            report.compute_seconds = steps / self._speeds[index]
-            report.metrics.add(name="loss", value=loss)
             name, examples = self.names[index], self.examples[index]
-            change = self._weights[index] - self._framings.layout.parameter_vector(self._published)
-            lengths, nbytes = SquaredLengths(float(change.dot(change))), report.total_bytes
-            update = Update(name, examples, report, payload, lengths, round_cost, nbytes)
-            yield index, update if good else None
+            report.correction_norm_squared = shift
+            report.compute_seconds = seconds = steps / self._speeds[index]
+            report.metrics.add(name="loss", value=loss)
+            try:
+                check_report(report, size, trained=True)
+                lengths = measurer.finish(vectors, payload)
+            except BadUpdateError as error:
+                yield name, seconds, error
+                continue
+            yield name, seconds, Update(name, examples, report, payload, lengths, round_cost, size)
 
-    def _prepare(self, group: list[_Client], steps: int) -> tuple[Work, list[float]]:
+    def _prepare(
+        self, group: list[_Client], steps: int, wild: Mapping[int, float]
+    ) -> tuple[Work, list[float]]:
         """Load the global model. Return the work, and the squared length of each term's shift."""
         layout, term = self._framings.layout, group[0].term
         indices = [client.index for client in group]
@@ -168,6 +185,7 @@ class Cohort:
             shift = anchoring.expand(len(group), -1) if shift is None else shift.add_(anchoring)
         self._data[rows, : layout.nbytes] = self._published[: layout.nbytes]
         weights = self._weights[rows]
+        factors = [wild.get(index, 1.0) for index in indices] if wild else None
         work = Work(
             indices,
             [client.report for client in group],
@@ -178,6 +196,7 @@ class Cohort:
             shift,
             term.proximal,
             torch.empty_like(weights) if term.wants_mean_gradient else None,
+            {steps // 2: weights.new_tensor(factors)} if factors else {},
         )
         return work, squares
 

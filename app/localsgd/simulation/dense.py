@@ -82,10 +82,11 @@ class DenseStepper(Stepper):
         decays = {name: decay + work.proximal for name, decay in self._decays.items()}
         visited = {n: torch.zeros_like(w) for n, w in weights.items() if wanted and decays[n]}
         losses = []
-        for inputs, targets in work.batches:
+        for step, (inputs, targets) in enumerate(work.batches):
             for name, total in visited.items():
                 total += weights[name]
-            losses.append(self._step(weights, inputs.flatten(2), targets, work.proximal))
+            spike = work.spikes.get(step)
+            losses.append(self._step(weights, inputs.flatten(2), targets, work.proximal, spike))
             for name, shift in shifts.items():
                 weights[name].sub_(shift, alpha=self._rates[name])
         if work.mean_gradients is not None:
@@ -103,7 +104,12 @@ class DenseStepper(Stepper):
         return torch.stack(losses).mean(0)
 
     def _step(
-        self, weights: dict[str, Tensor], inputs: Tensor, targets: Tensor, proximal: float
+        self,
+        weights: dict[str, Tensor],
+        inputs: Tensor,
+        targets: Tensor,
+        proximal: float,
+        spike: Tensor | None,
     ) -> Tensor:
         # Rows lie along the last axis, where there are enough of them to fill vector registers.
         values = [inputs.mT]
@@ -117,6 +123,8 @@ class DenseStepper(Stepper):
                 output += weights[layer.bias][:, :, None]
             values.append(output.relu_() if layer.relu else output)
         losses, slope = self._loss_and_slope(values[-1], targets)
+        if spike is not None:
+            slope = slope * spike[:, None, None]
         for index, layer in reversed(list(enumerate(self._layers))):
             if layer.relu:
                 slope = torch.ops.aten.threshold_backward(slope, values[index + 1], 0)

@@ -13,7 +13,8 @@ from rich.text import Text
 
 from localsgd.simulation.plots import Line, Panel, draw
 from localsgd.simulation.problem import Problem
-from localsgd.simulation.simulator import Point, Result, simulate
+from localsgd.simulation.result import Point, Result
+from localsgd.simulation.simulator import simulate
 from localsgd.wording import number, printable
 from localsgd_common.errors import StorageError
 from localsgd_common.settings import Settings
@@ -34,6 +35,10 @@ def simulate_with_progress(label: str, problem: Problem, **options: Any) -> Resu
 
         result = simulate(problem, on_round=advance, **options)
     console.print(Text(f"{label}: {result.failure or f'{len(result.points):,} rounds'}"))
+    if result.left_out:
+        first, count = result.left_out[0], len(result.left_out)
+        where = f"first client {first.client}'s in round {first.round}"
+        console.print(Text(f"{label}: updates left out: {count:,}, {where} ({first.reason})"))
     return result
 
 
@@ -49,7 +54,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 def write_report(results: Mapping[str, Result], folder: Path) -> None:
     """Write summary.csv, rounds.csv and curves.png for runs of one problem, given by label."""
     rounds = [
-        {"run": label} | _round_row(point)
+        {"run": label} | _round_row(point, result)
         for label, result in results.items()
         for point in result.points
     ]
@@ -83,6 +88,7 @@ def summary(results: Mapping[str, Result]) -> list[Row]:
             last = result.points[-1]
             row |= {"time": round(last.time), "last H": last.record.local_steps, **result.metrics}
             row |= {"training loss": last.record.metrics["loss"], "drift": last.record.drift}
+        row |= {"left out": len(result.left_out)} if result.left_out else {}
         rows.append(row | ({"failure": "diverged"} if result.failure else {}))
     return rows
 
@@ -114,10 +120,12 @@ def _columns(rows: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(column for row in rows for column in row))
 
 
-def _round_row(point: Point) -> Row:
+def _round_row(point: Point, result: Result) -> Row:
     shown = {
         "round", "local_steps", "drift", "heterogeneity", "heterogeneity_biased",
         "correction_strength", "outer_momentum", "decision", "advice",
     }  # fmt: skip
     row: Row = {"time": point.time, **point.metrics, "training loss": point.record.metrics["loss"]}
+    left_out = (each.client for each in result.left_out if each.round == point.record.round)
+    row["left out"] = " ".join(map(str, left_out))
     return point.record.model_dump(include=shown) | row

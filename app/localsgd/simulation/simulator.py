@@ -1,9 +1,8 @@
 """A whole run in one process: the coordinator's own state machine and algorithms."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -11,54 +10,29 @@ from torch import nn
 
 from localsgd.simulation.cohort import Cohort
 from localsgd.simulation.problem import Problem, Scorer
+from localsgd.simulation.result import LeftOut, Point, Result
 from localsgd.simulation.stepper import bind
 from localsgd_client.model.weights import Weights
 from localsgd_common.errors import ModelError, RunFailedError, SettingsError
 from localsgd_common.model.layout import FROZEN, allocate
 from localsgd_common.settings import Settings, parse_settings
-from localsgd_common.status import RoundRecord
-from localsgd_server.learning.diagnostics import weighted_means
+from localsgd_common.settings.fields import AlgorithmSettings, EvaluationSettings
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.learning.diagnostics import as_metrics
+from localsgd_server.learning.health import BlownUpError
 from localsgd_server.learning.learner import CustomParts, Learner, framings_for
-from localsgd_server.learning.updates import Update
-from localsgd_server.run.evaluation import metric_sign
+from localsgd_server.learning.updates import Turnout, Update
+from localsgd_server.run.evaluation import Scoreboard
 from localsgd_server.run.round import Ask, Close, Fail, Phase, RoundMachine, Screen
+from localsgd_server.transport.upload import BadUpdateError
 
-
-@dataclass(frozen=True)
-class Point:
-    """The run after one round."""
-
-    record: RoundRecord
-    time: float
-    """Steps so far, counting each round's cost."""
-    metrics: dict[str, float]
-    """The problem's evaluation, or nothing if none was due."""
-
-
-@dataclass
-class Result:
-    settings: Settings
-    round_cost: float
-    model: nn.Module
-    """The global model."""
-    points: list[Point] = field(default_factory=list)
-    failure: str | None = None
-    """Why the run ended early, if it diverged."""
-    client_models: list[nn.Module] = field(default_factory=list)
-    """Under `private`, the global model with each client's own private tensors."""
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        """The last evaluation."""
-        return next((point.metrics for point in reversed(self.points) if point.metrics), {})
-
-    def first(self, metric: str, value: float) -> Point | None:
-        """Return the first round after which `metric` was at least as good as `value`."""
-        return next((each for each in self.points if self.reaches(each, metric, value)), None)
-
-    def reaches(self, point: Point, metric: str, value: float) -> bool:
-        found = point.metrics.get(metric, math.nan)
-        return (found - value) * metric_sign(metric, self.settings) >= 0
+# Any other setting is refused, and so is a new one until it is listed here.
+MODELLED = {
+    *AlgorithmSettings.model_fields,
+    *EvaluationSettings.model_fields,
+    *("clients", "min_clients", "required", "clients_per_round", "weighting", "max_weight"),
+    *("rounds", "local_steps", "local_epochs", "round_seconds", "seed", "private"),
+}
 
 
 class Simulation:
@@ -78,7 +52,7 @@ class Simulation:
             if not layout.uniform or next(model.parameters()).device.type != "cpu":
                 raise ModelError("the simulator needs a float32 or float64 model on the CPU")
             framings = framings_for(layout, settings)
-            published = self._published = allocate(framings.snapshot.nbytes)
+            published = allocate(framings.snapshot.nbytes)
             tensors = model.state_dict()
             for slot in layout.slots:
                 if slot.kind != FROZEN:
@@ -88,85 +62,135 @@ class Simulation:
         self.result = Result(settings, round_cost, model, client_models=cohort.models)
         self._now = 0.0
         self._indices = {name: index for index, name in enumerate(cohort.names)}
-        self._rounds = RoundMachine(settings)
-        for name in cohort.names:
-            self._rounds.join(name, self._now)
-        self._rounds.decide(self._now)
-        self._learner = Learner(settings, framings, published, CustomParts())
+        self._machine = RoundMachine(settings)
+        self._scoreboard = Scoreboard(settings)
         examples = dict(zip(cohort.names, cohort.examples, strict=True))
+        self._gather(examples)
+        self._learner = Learner(settings, framings, published, CustomParts())
         self._learner.begin(examples, [cohort.plain_rate])
 
     def restart(self, client: int) -> None:
         """Restart a client without its optimizer's or its algorithm's state."""
         self._cohort.restart(client)
 
-    def step(self, absent: Collection[int] = ()) -> Point:
-        """Run one round. The `absent` clients leave as it opens, and are back for the next."""
-        rounds, began = self._rounds, self._now
-        asked = rounds.open(Phase.TRAINING, self._learner.plan_round(self.settings).round, began)
-        away = [self._cohort.names[client] for client in absent]
-        for name in away:
-            rounds.leave(name)
-        updates: dict[str, Update] = {}
-        decision: object = Ask([name for name in asked if name not in away])
-        with self._own_randomness():
-            while isinstance(decision, Ask | Screen):
-                if isinstance(decision, Ask):
-                    if decision.diverged:
-                        self._learner.retreat()
-                    updates |= self._collect(decision.names)
-                else:
-                    wild = self._learner.screen([updates[name] for name in decision.names])
-                    for name, reason in wild.items():
-                        rounds.reject(name, reason, self._now, diverged=True)
-                        self._cohort.reset_optimizer(self._indices[name])
-                decision = rounds.decide(self._now)
-            if not isinstance(decision, Close):
-                raise RunFailedError(
-                    decision.reason if isinstance(decision, Fail) else rounds.reason
-                )
-            for name in away:
-                rounds.join(name, self._now)
-            turnout, roster = decision.turnout, rounds.roster.expected()
-            counted = [updates[name] for name in turnout.counted]
-            record = self._learner.learn(counted, turnout, roster, self._now - began, self.settings)
-            rounds.ready()
-            point = Point(record, self._now, self._evaluate(record.round))
-        self.result.points.append(point)
+    def step(self, absent: Collection[int] = (), wild: Mapping[int, float] | None = None) -> Point:
+        """Run one round, or raise `RunFailedError`, which ends the run.
+
+        The `absent` clients leave as it opens, and are back for the next. Each client in `wild` has
+        the gradient of its middle step multiplied by the factor given.
+        """
+        result, began = self.result, self._now
+        if result.failure:
+            raise RunFailedError(result.failure)
+        try:
+            with self._own_randomness():
+                updates, turnout = self._run_round(absent, wild or {})
+                roster = self._machine.roster.expected()
+                seconds = self._now - began
+                record = self._learner.learn(updates, turnout, roster, seconds, self.settings)
+                record.sites = len(roster)
+                self._machine.ready()
+                result.points.append(point := Point(record, self._now, {}))
+                self._evaluate(point)
+        except BlownUpError as sign:
+            result.failure = f"the model blew up after round {len(result.points)} ({sign})"
+            raise BlownUpError(result.failure) from None
+        except RunFailedError as error:
+            result.failure = str(error)
+            raise
         return point
 
-    def _collect(self, names: list[str]) -> dict[str, Update]:
+    def _gather(self, examples: Mapping[str, int]) -> None:
+        machine, settings = self._machine, self.settings
+        if strangers := set(settings.required) - examples.keys():
+            first, *_, last = *examples, max(examples)
+            raise SettingsError(
+                f"`required` names {min(strangers)}, but the clients are {first} to {last}"
+            )
+        for name, count in examples.items():
+            machine.join(name, self._now)
+            machine.roster.describe(name, count, "cpu", self._problem.evaluate is not None)
+        heavy = machine.roster.too_heavy(name, count, settings.max_weight)
+        if heavy and settings.weighting == "examples":
+            raise SettingsError(
+                f"{heavy[0]} would hold {heavy[2]:.2%} of the weight, and `max_weight` is "
+                f"{settings.max_weight:g}"
+            )
+        machine.decide(self._now)
+
+    def _run_round(
+        self, absent: Collection[int], wild: Mapping[int, float]
+    ) -> tuple[list[Update], Turnout]:
+        """Carry out the state machine's decisions until the round has closed."""
+        machine, learner = self._machine, self._learner
+        asked = machine.open(Phase.TRAINING, learner.plan_round(self.settings).round, self._now)
+        away = [self._cohort.names[client] for client in absent]
+        for name in away:
+            machine.leave(name)
+        updates = self._collect([name for name in asked if name not in away], wild)
+        while True:
+            match machine.decide(self._now):
+                case Ask(names, diverged):
+                    if diverged:
+                        learner.retreat()
+                    updates |= self._collect(names, {})
+                case Screen(names):
+                    for name, reason in learner.screen([updates[each] for each in names]).items():
+                        self._leave_out(name, reason)
+                case Close(_, turnout):
+                    for name in away:
+                        machine.join(name, self._now)
+                    return [updates[name] for name in turnout.counted], turnout
+                case Fail(reason, blame_model):
+                    blown_up = blame_model and self.result.points
+                    raise (BlownUpError if blown_up else RunFailedError)(reason)
+                case _:
+                    raise RunFailedError(machine.reason)
+
+    def _collect(self, names: list[str], wild: Mapping[int, float]) -> dict[str, Update]:
         starts = {self._indices[name]: self._learner.start_for(name) for name in names}
-        updates, began = {}, self._now
-        if not starts:
-            return {}
-        for client, update in self._cohort.train(starts, self.result.round_cost):
-            name = self._cohort.names[client]
-            if update is None:
-                self._rounds.reject(name, "it holds NaN or infinity", self._now, diverged=True)
-                self._cohort.reset_optimizer(client)
-                continue
-            arrival = began + update.report.compute_seconds + update.upload_seconds
+        updates, began, cost = {}, self._now, self.result.round_cost
+        for name, seconds, update in self._cohort.train(starts, wild, cost):
+            arrival = began + seconds + cost
             self._now = max(self._now, arrival)
-            self._rounds.answer(name, arrival)
-            updates[name] = update
+            if isinstance(update, BadUpdateError):
+                self._leave_out(name, str(update))
+            else:
+                self._machine.answer(name, arrival)
+                updates[name] = update
         return updates
 
-    def _evaluate(self, round: int) -> dict[str, float]:
+    def _leave_out(self, name: str, reason: str) -> None:
+        self._machine.reject(name, reason, self._now, diverged=True)
+        self._cohort.reject(self._indices[name])
+        self.result.left_out.append(LeftOut(self._machine.round, self._indices[name], reason))
+
+    def _evaluate(self, point: Point) -> None:
+        """Fill in the point's metrics if they are due, and judge them as the coordinator does."""
+        round, result, board = point.record.round, self.result, self._scoreboard
         every, evaluate = self.settings.evaluate_every, self._problem.evaluate
         if evaluate is None or not (round == self.settings.rounds or (every and not round % every)):
-            return {}
-        model, personal, examples = (
-            self.result.model,
-            self.result.client_models,
-            self._cohort.examples,
+            return
+        names = self._cohort.names
+        if callable(evaluate) and not result.client_models:
+            reports = [_score(evaluate, result.model)]
+            evaluation = board.from_coordinator(round, as_metrics(reports[0].evaluation))
+        else:
+            scorers = [evaluate] * len(names) if callable(evaluate) else evaluate
+            reports = [*map(_score, scorers, result.client_models or [result.model] * len(names))]
+            by_name = dict(zip(names, reports, strict=True))
+            if (combined := board.from_sites(round, by_name, self._machine.roster)) is None:
+                return
+            evaluation = combined
+        point.metrics.update(
+            {k: math.nan if v is None else v for k, v in evaluation.metrics.items()}
         )
-        if callable(evaluate) and not personal:
-            return _score(evaluate, model)
-        scorers = [evaluate] * len(examples) if callable(evaluate) else evaluate
-        scores = list(map(_score, scorers, personal or [model] * len(examples)))
-        means = weighted_means(scores, examples)
-        return {name: math.nan if mean is None else mean for name, mean in means.items()}
+        self._learner.check_evaluations(reports)
+        if board.is_best(evaluation):
+            board.crown(evaluation)
+        if unmet := board.unmet():
+            raise SettingsError(unmet)
+        result.stopped = result.stopped or board.count(evaluation)
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
@@ -192,30 +216,26 @@ def simulate(
     """Train `problem` under the coordinator's `settings`, such as `algorithm` and `local_steps`.
 
     Time is counted in steps, and a round costs `round_cost` of them on top of its own. The run ends
-    after `rounds`, at `stop_at` or once `time_limit` has passed. One that diverges returns its
-    `failure`. Without `batched`, clients train one at a time.
+    after `rounds`, by `stop_at` or `patience`, or once `time_limit` has passed. One that blows up
+    returns its `failure`. Without `batched`, clients train one at a time.
     """
     run = Simulation(problem, round_cost=round_cost, batched=batched, **settings)
-    result, goal = run.result, run.settings.stop_at
     for _ in range(run.settings.rounds):
         try:
             point = run.step()
-        except RunFailedError as error:
-            result.failure = str(error)
+        except RunFailedError:
             break
         if on_round:
             on_round(point)
-        metric = run.settings.metric or next(iter(point.metrics), "")
-        if point.metrics and metric not in point.metrics:
-            raise SettingsError(f"`metric` must be one of {', '.join(point.metrics)}, not {metric}")
-        if point.time >= time_limit or (goal is not None and result.reaches(point, metric, goal)):
+        if point.time >= time_limit or run.result.stopped:
             break
-    return result
+    return run.result
 
 
 @torch.no_grad()
-def _score(scorer: Scorer, model: nn.Module) -> dict[str, float]:
-    return {name: float(value) for name, value in scorer(model.eval()).items()}
+def _score(scorer: Scorer, model: nn.Module) -> pb.Report:
+    scores = scorer(model.eval()).items()
+    return pb.Report(evaluation=[pb.Metric(name=name, value=float(v)) for name, v in scores])
 
 
 def _check(problem: Problem, settings: Settings, round_cost: float) -> None:
@@ -225,8 +245,8 @@ def _check(problem: Problem, settings: Settings, round_cost: float) -> None:
         raise SettingsError(
             f"the problem has {len(problem.clients)} clients, not {settings.clients}"
         )
-    if settings.stop_at is not None and problem.evaluate is None:
-        raise SettingsError("`stop_at` needs a problem with `evaluate`")
-    for name in ("init", "patience", "round_timeout"):
-        if getattr(settings, name) != Settings.model_fields[name].default:
+    for name in settings.model_dump(exclude_defaults=True):
+        if name not in MODELLED:
             raise SettingsError(f"the simulator does not model `{name}`")
+        if name in ("metric", "stop_at", "patience") and problem.evaluate is None:
+            raise SettingsError(f"`{name}` needs a problem with `evaluate`")

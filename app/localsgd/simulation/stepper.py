@@ -1,7 +1,7 @@
 """What the ways of taking a group of simulated clients' local steps have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -31,6 +31,8 @@ class Work:
     proximal: float
     mean_gradients: Tensor | None
     """Where to leave each one's mean gradient without that term, if it is wanted."""
+    spikes: Mapping[int, Tensor]
+    """For any step that is to go wild, what each one's gradient is multiplied by."""
 
 
 class Stepper(ABC):

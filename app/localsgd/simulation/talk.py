@@ -15,7 +15,7 @@ from torch.nn import functional
 from localsgd.simulation.plots import Panel, draw
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.report import Row, curve, simulate_with_progress, write_csv, writing_to
-from localsgd.simulation.simulator import Result
+from localsgd.simulation.result import Result
 from localsgd.simulation.splits import split_rows
 from localsgd_client.nocode.source import Source
 from localsgd_common.errors import DataError
