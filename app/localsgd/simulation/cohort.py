@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from localsgd.simulation.autograd import AutogradStepper
 from localsgd.simulation.batches import batches_for
 from localsgd.simulation.dense import DenseStepper
-from localsgd.simulation.measuring import Measurer, squared_lengths
+from localsgd.simulation.measuring import Measurer
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.stepper import Stepper, Work
 from localsgd_client.training.optimizers import plain_rate

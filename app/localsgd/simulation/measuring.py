@@ -25,10 +25,10 @@ class Measurer:
         if self._encoded:
             return [SquaredLengths() for _ in range(len(rows))]
         weights = rows[:, : layout.vector_bytes].view(dtype)
-        changes = squared_lengths(weights - layout.parameter_vector(self._published))
+        changes = _squared_lengths(weights - layout.parameter_vector(self._published))
         if not self.framing.sections:
             return [SquaredLengths(change) for change in changes]
-        sections = squared_lengths(rows[:, layout.nbytes : self.framing.nbytes].view(dtype))
+        sections = _squared_lengths(rows[:, layout.nbytes : self.framing.nbytes].view(dtype))
         return [SquaredLengths(c, sections=s) for c, s in zip(changes, sections, strict=True)]
 
     def finish(self, lengths: SquaredLengths, payload: Payload) -> SquaredLengths:
@@ -41,5 +41,5 @@ class Measurer:
         return lengths
 
 
-def squared_lengths(rows: Tensor) -> list[float]:
+def _squared_lengths(rows: Tensor) -> list[float]:
     return [length * length for length in torch.linalg.vector_norm(rows, dim=1).tolist()]

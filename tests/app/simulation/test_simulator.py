@@ -108,7 +108,7 @@ def test_a_run_ends_at_its_target_or_its_time_limit():
 
 def test_a_run_that_diverges_says_so():
     result = simulate(softmax_problem(lr=1e4), local_steps=200)
-    assert "NaN or infinity" in result.failure
+    assert "non-finite values in `weight`" in result.failure
     assert result.model.weight.isfinite().all()
 
 
@@ -122,7 +122,7 @@ def test_a_run_that_diverges_says_so():
         ({"optimizer": lambda m: torch.optim.LBFGS(m.parameters())}, {}, ModelError, "LBFGS"),
         ({"speeds": [1, 2]}, {}, SettingsError, "each client"),
         ({}, {"local_step": 3}, SettingsError, "did you mean `local_steps`"),
-        ({}, {"patience": 3}, SettingsError, "does not model"),
+        ({}, {"patience": 3}, SettingsError, "needs a problem with `evaluate`"),
         ({}, {"round_cost": -1}, SettingsError, "round_cost"),
     ],
 )
