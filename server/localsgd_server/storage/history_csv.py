@@ -2,14 +2,15 @@
 
 import csv
 import io
-from collections.abc import Iterator, Sequence
+import json
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic_core import from_json
 
-from localsgd_common.status import ClientRound, Event, RoundRecord
+from localsgd_common.status import ClientRound, Event, Metrics, RoundRecord
 from localsgd_server.storage.history import History
 
 Table = Literal["rounds", "clients", "evaluations", "events"]
@@ -17,6 +18,7 @@ Row = Sequence[object]
 
 _BATCH_BYTES = 256 << 10
 _EVENT_BATCH = 1000
+_NAMED_ABSENT = 20
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
@@ -43,12 +45,22 @@ def _rounds(history: History) -> Iterator[Row]:
     last = history.last_round()
     columns = [name for name in RoundRecord.model_fields if name != "metrics"]
     metrics = _metric_names(history, "rounds, json_each(rounds.json, '$.metrics') AS metric")
-    yield columns + [f"metrics.{name}" for name in metrics]
+    of_metrics = [f"{kind}.{name}" for kind in ("metrics", "covered") for name in metrics]
+    yield [*columns, "absent", *of_metrics]
+    known: set[str] = set()
     for record in _records(history, "rounds", last):
-        record["clients"] = len(record["clients"])
+        counted = {client["name"]: client["metrics"] for client in record["clients"]}
+        known.update(counted, record["missing"], record["rejected"])
+        record["clients"], record["sites"] = len(counted), record.get("sites") or len(known)
+        record["config"] = json.dumps(record.get("config", {}), ensure_ascii=False)
         record["missing"] = " ".join(record["missing"])
         record["rejected"] = " ".join(record["rejected"])
-        yield [*map(record.get, columns), *map(record["metrics"].get, metrics)]
+        yield [
+            *map(record.get, columns),
+            _names(known - counted.keys()),
+            *map(record["metrics"].get, metrics),
+            *(len(_covered(name, counted)) for name in metrics),
+        ]
 
 
 def _clients(history: History) -> Iterator[Row]:
@@ -66,11 +78,30 @@ def _clients(history: History) -> Iterator[Row]:
 
 
 def _evaluations(history: History) -> Iterator[Row]:
-    yield ["round", "client", "metric", "value"]
+    yield ["round", "client", "metric", "value", "covered", "sites", "absent"]
+    known: set[str] = set()
     for record in _records(history, "evaluations", history.last_round()):
-        for client, metrics in [("", record["metrics"]), *record["clients"].items()]:
+        clients = record["clients"]
+        known.update(clients, record.get("absent", ()))
+        for name, value in record["metrics"].items():
+            coverage: Row = [None] * 3
+            if name not in record.get("central", ()) and any(name in m for m in clients.values()):
+                covered = _covered(name, clients)
+                sites = record.get("sites") or len(known)
+                coverage = [len(covered), sites, _names(known - covered)]
+            yield [record["round"], "", name, value, *coverage]
+        for client, metrics in clients.items():
             for name, value in metrics.items():
-                yield [record["round"], client, name, value]
+                yield [record["round"], client, name, value, None, None, None]
+
+
+def _covered(metric: str, by_site: Mapping[str, Metrics]) -> set[str]:
+    """Return the sites that gave `metric` a finite value."""
+    return {site for site, metrics in by_site.items() if metrics.get(metric) is not None}
+
+
+def _names(sites: Collection[str]) -> str:
+    return " ".join(sorted(sites)[:_NAMED_ABSENT])
 
 
 def _events(history: History) -> Iterator[Row]:

@@ -9,6 +9,7 @@ from filelock import FileLock
 
 from localsgd.commands.history import history
 from localsgd_common.errors import StorageError
+from localsgd_common.status import Evaluation
 from localsgd_server.storage.stored_status import read_status
 from localsgd_server.storage.tensorboard_log import _Follower, mirror_to_tensorboard
 from support.fake_run import FakeRun, loss_of
@@ -64,12 +65,29 @@ def test_csv_holds_every_value_exactly(run, http, tmp_path):
     assert len(clients) == 3 * 3001
     assert (clients[4]["name"], float(clients[4]["metrics.loss"])) == ("bob", loss_of(2, 1))
     evaluations = rows(http.get("/history.csv?table=evaluations").text)
-    assert evaluations[1] == {
-        "round": "10",
-        "client": "alice",
-        "metric": "accuracy",
-        "value": "0.9",
-    }
+    assert list(evaluations[1].values()) == ["10", "alice", "accuracy", "0.9", "", "", ""]
+
+
+def test_csv_says_which_sites_each_overall_figure_covers(run, http):
+    run.train(10)
+    alice, bob, _ = run.record(11).clients
+    bob.metrics = {"loss": None}
+    run.train(1, clients=[alice, bob], config={"note": "é", "warm": True})
+    *_, whole, partial = rows(http.get("/history.csv").text)
+    columns = ["clients", "sites", "absent", "covered.loss"]
+    assert [whole[column] for column in columns] == ["3", "3", "", "3"]
+    assert [partial[column] for column in columns] == ["2", "3", "carol", "1"]
+    assert partial["config"] == '{"note": "é", "warm": true}'
+
+    clients = {"alice": {"f1": 0.5}, "bob": {"f1": None}}
+    metrics = {"f1": 0.5, "central": 2.0}
+    run.history.add_evaluation(Evaluation(round=11, metrics=metrics, clients=clients, worst={}))
+    table = rows(http.get("/history.csv?table=evaluations").text)
+    assert [list(row.values())[2:] for row in table if not row["client"]] == [
+        ["accuracy", "0.9", "3", "3", ""],
+        ["f1", "0.5", "1", "3", "bob carol"],
+        ["central", "2.0", "", "", ""],
+    ]
 
 
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)", "\t=1", " =1"])
