@@ -89,6 +89,7 @@ _SAMPLE = """
                 SELECT metric.key AS name, count(metric.value) AS finite
                 FROM json_each(record, '$.clients') AS site,
                     json_each(site.value, '{metrics_of_site}') AS metric
+                WHERE metric.key NOT IN (SELECT value FROM json_each(record, '$.central'))
                 GROUP BY metric.key
             )
         ))
