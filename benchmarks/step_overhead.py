@@ -45,6 +45,7 @@ def joined(
                 address, model, optimizer, examples=1, name="a", insecure=True
             ) as run:
                 yield run
+                run.leave()
         finally:
             server.terminate()
 

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from localsgd.coordination import Round, coordinate
     from localsgd.simulation import Problem, simulate
     from localsgd_client.nocode.predictor import load_model
-    from localsgd_client.run import Run, join
+    from localsgd_client.run import Run, config, join
 
 # These import torch, which takes seconds, and `localsgd status` has no need of it.
 _LAZY = {
@@ -28,6 +28,7 @@ _LAZY = {
     "Problem": "localsgd.simulation",
     "simulate": "localsgd.simulation",
     "Run": "localsgd_client.run",
+    "config": "localsgd_client.run",
     "join": "localsgd_client.run",
     "load_model": "localsgd_client.nocode.predictor",
 }
@@ -45,6 +46,7 @@ __all__ = [
     "RunFailedError",
     "SettingsError",
     "StorageError",
+    "config",
     "coordinate",
     "join",
     "load_model",
@@ -56,3 +58,7 @@ def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'localsgd' has no attribute {name!r}")
     return getattr(import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__} - {"TYPE_CHECKING", "Any", "import_module"})

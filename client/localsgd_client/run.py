@@ -2,77 +2,111 @@
 
 import operator
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Self, SupportsFloat, TypeVar, cast
+from typing import Any, Self, SupportsFloat, TypeVar, cast
 
 from torch import distributed, nn
 from torch.optim import Optimizer
-from torch.utils.data import DistributedSampler
 
 from localsgd_client.connection.endpoint import Endpoint
-from localsgd_client.connection.link import Patience
+from localsgd_client.connection.link import Patience, parse_config, read_config
+from localsgd_client.training import forms
+from localsgd_client.training.loops import Loops
 from localsgd_client.training.metrics import Evaluate
 from localsgd_client.training.participant import Participant, Site
 from localsgd_client.training.ranks import ranks_of
-from localsgd_common.errors import DataError, SettingsError
+from localsgd_common.errors import SettingsError
 from localsgd_common.limits import MAX_EXAMPLES
 
 Batch = TypeVar("Batch")
 
 
 class Run:
-    """A client's place in a run. Leaving the `with` block before the end leaves the run."""
+    """A client's place in a run. The `with` block lasts until the run ends, or until `leave`."""
 
     def __init__(self, participant: Participant) -> None:
         self._participant = participant
+        self._schedule = participant.schedule
+        self._loops = Loops(participant)
 
     @property
     def finished(self) -> bool:
         """Training is over, and the model holds the final global weights."""
+        self._loops.poll()
         return self._participant.finished
 
     @property
     def round(self) -> int:
         """How many rounds had been committed when the model last took the global weights."""
-        return self._participant.plan.round - 1
+        return self._schedule.plan.round - 1
 
     @property
     def rounds(self) -> int:
-        return self._participant.plan.rounds
+        return self._schedule.plan.rounds
 
     @property
     def local_steps(self) -> int:
         """H for the round under way."""
-        return self._participant.plan.local_steps
+        return self._schedule.plan.local_steps
+
+    @property
+    def local_epochs(self) -> int | None:
+        """The passes over the data in the round under way, if they take the place of H."""
+        return self._schedule.plan.local_epochs or None
+
+    @property
+    def step(self) -> int:
+        """How many optimizer steps into the run this client is. A restart does not reset it."""
+        participant = self._participant
+        return self._schedule.steps_before + (
+            0 if participant.finished else participant.steps.at_most
+        )
+
+    @property
+    def total_steps(self) -> int | None:
+        """What `step` will be at the end, if H stays; None if rounds are epochs or seconds."""
+        return self._schedule.total_steps
+
+    @property
+    def epoch(self) -> int:
+        """How many passes over its data into the run this client is."""
+        return self._loops.epoch
+
+    @property
+    def total_epochs(self) -> int | None:
+        """What `epoch` will be at the end; None unless the run has `local_epochs`."""
+        return self._schedule.total_epochs
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The run's `config` table, as it stands in the round under way."""
+        return parse_config(self._schedule.plan.config)
+
+    @property
+    def best_round(self) -> int | None:
+        """The round whose model has scored best so far, if the coordinator has picked one."""
+        return self._participant.best_round
 
     @property
     def transfer(self) -> tuple[str, int, int] | None:
         """The direction, bytes done and bytes in all of a transfer under way."""
-        link = self._participant.link
-        return link.transfer if link else None
+        return self._participant.exchange.transfer
 
     def batches(self, loader: Iterable[Batch]) -> Iterator[Batch]:
-        """Cycle through `loader` until training ends. A distributed sampler is told each epoch."""
-        sampler, epoch = getattr(loader, "sampler", None), 0
-        while not self.finished:
-            if epoch and isinstance(sampler, DistributedSampler):
-                sampler.set_epoch(sampler.epoch + 1)
-            empty = True
-            for batch in loader:
-                empty = False
-                yield batch
-                if self.finished:
-                    break
-            if empty:
-                raise DataError(
-                    "the loader can be read only once; give a DataLoader or a list, not a generator"
-                    if epoch
-                    else "the loader gives no batches"
-                )
-            epoch += 1
-        self._participant.keep_final_weights()
+        """Cycle through `loader` until training ends. A distributed sampler is told each epoch.
+
+        Inside a loop over `epochs`, this is one pass, which stops short if training ends.
+        """
+        return self._loops.batches(loader)
+
+    def epochs(self) -> Iterator[int]:
+        """Count epochs until training ends. Each turn of the loop is one pass over the data.
+
+        Under `local_epochs`, a round ends when the next epoch is asked for.
+        """
+        return self._loops.epochs()
 
     def log(self, **metrics: SupportsFloat) -> None:
         """Report numbers such as the loss. The coordinator gets each one's mean over the round.
@@ -82,8 +116,16 @@ class Run:
         for name, value in metrics.items():
             self._participant.log.add(name, value)
 
-    def close(self) -> None:
+    def leave(self) -> None:
+        """Go before the end, on purpose. No round waits for this client, and its loops stop."""
         self._participant.close()
+
+    def close(self) -> None:
+        """End the `with` block by hand. Raise if the run goes on, unless `leave` came first."""
+        is_early = self._participant.training
+        self.leave()
+        if is_early:
+            raise forms.ended_early(self.round, self.rounds)
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +136,10 @@ class Run:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
-        self.close()
+        if error is None:
+            self.close()
+        else:
+            self.leave()
 
 
 def join(
@@ -107,6 +152,7 @@ def join(
     insecure: bool = False,
     evaluate: Evaluate | None = None,
     evaluation_examples: int | None = None,
+    on_model: Callable[[nn.Module], object] | None = None,
     private: Sequence[str] = (),
     state_dir: str | os.PathLike[str] | None = None,
     process_group: "distributed.ProcessGroup | None" = None,
@@ -123,6 +169,7 @@ def join(
         examples: How many training examples this client has, which sets its weight.
         evaluate: Takes the global model and returns a dict of metrics on held-out data.
         evaluation_examples: The weight of those metrics. Default: `examples`.
+        on_model: Called with the global model after each round, and after `evaluate`.
         private: Name patterns, such as `head.*`, of tensors that never leave this client.
         state_dir: A folder in which optimizer and algorithm state outlive a restart.
         process_group: The ranks that are this one client. Default: those of a DDP `model`.
@@ -139,6 +186,7 @@ def join(
         0 if evaluation_examples is None else _count("evaluation_examples", evaluation_examples),
         (private,) if isinstance(private, str) else tuple(private),
         Path(state_dir) if state_dir else None,
+        on_model,
     )
     if not optimizers:
         raise SettingsError("`optimizer` is an empty list")
@@ -149,6 +197,18 @@ def join(
         participant.close()
         raise
     return Run(participant)
+
+
+def config(
+    target: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    insecure: bool = False,
+    connect_timeout: float = 60.0,
+) -> dict[str, Any]:
+    """Return the run's `config` table without joining. The arguments are those of `join`."""
+    patience = Patience(connect_timeout, connect_timeout)
+    return read_config(Endpoint.parse(target, name, insecure), patience)
 
 
 def _count(name: str, value: int) -> int:

@@ -41,7 +41,7 @@ class TrainerRun:
     def close(self) -> None:
         """Leave the run."""
         if self.run:
-            self.run.close()
+            self.run.leave()
 
     def _join(
         self, model: nn.Module, optimizers: Sequence[Optimizer], loader: Any, processes: int

@@ -30,6 +30,7 @@ class Site:
                     assert self._released.wait(PATIENCE)
                     self._released.clear()
                     if self._leaving:
+                        run.leave()
                         break
                 target = centre + noise * torch.randn(len(weights), generator=dice)
                 weights.grad = (weights.detach() - target) * (1 + centre.abs() / 4)

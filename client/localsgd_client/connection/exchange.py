@@ -5,13 +5,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from localsgd_client.connection.link import Link
+from localsgd_client.connection.endpoint import Endpoint
+from localsgd_client.connection.link import Link, Patience
 from localsgd_client.connection.outgoing import Outgoing
 from localsgd_client.connection.replica import Replica
 from localsgd_client.model.weights import Weights
 from localsgd_common.model.framing import Framings
+from localsgd_common.model.layout import allocate
 from localsgd_common.update.chain import Chain
 from localsgd_common.update.codecs import make_codec
 from localsgd_protos import training_pb2 as pb
@@ -28,34 +31,101 @@ class Order:
     """
 
     plan: pb.Plan | None
+    best_round: int | None = None
+    counted_steps: int = 0
+    """The steps in this site's updates that have counted."""
     diverged: bool = False
     """The last update was rejected as wild or not finite."""
     proximal: float = 0.0
     shifted: bool = False
-    """There is a shift, which `Exchange.take_shift` gives."""
+    """There is a shift, which `take_shift` gives."""
     wants_mean_gradient: bool = False
-    """`Exchange.send_update` needs the mean of the round's gradients, without the added term."""
+    """`send_update` needs the mean of the round's gradients, without the added term."""
 
 
-class Exchange:
-    """Turns each Start into an order, and answers it. A site has one, however many ranks it has."""
+class Bystander:
+    """What a rank that does not lead has in place of an `Exchange`: it sends nothing.
 
-    def __init__(self, link: Link, welcome: pb.Welcome, weights: Weights) -> None:
-        self.link = link
-        codec = make_codec(welcome.compression, welcome.top_k)
-        self.replica = Replica(Framings(weights.layout, codec, welcome.sections))
+    Its buffers are filled from the first rank's, and what it puts in `report` goes nowhere.
+    """
+
+    def __init__(self) -> None:
         self.report = pb.Report()
         """The answer to the last order, for the caller to fill in."""
+
+    @property
+    def transfer(self) -> tuple[str, int, int] | None:
+        return None
+
+    def is_interrupted(self) -> bool:
+        """Whether the round under way no longer matters."""
+        return False
+
+    def prepare(self, welcome: pb.Welcome, weights: Weights) -> Tensor:
+        """Return the memory that will hold each global model."""
         self._weights = weights
-        self._chain = Chain(self.replica.framings)
+        return allocate(weights.layout.nbytes)
+
+    def take_shift(self) -> Tensor:
+        """Hand over the last order's shift, so that its memory is freed once it has been used."""
+        layout = self._weights.layout
+        return torch.empty(layout.parameter_count, dtype=layout.working_dtype, device="cpu")
+
+    def join(self, join: pb.Join) -> None:
+        """Enter the run."""
+
+    def capture(self) -> None:
+        """Make the weights ready to send."""
+
+    def send_update(self, mean_gradient: Tensor | None) -> None:
+        """Send `report` with the captured weights.
+
+        `mean_gradient` is overwritten, and must then be left alone until the next order.
+        """
+
+    def send_report(self) -> None:
+        """Answer an order that asked for no training."""
+
+    def close(self) -> None:
+        """Leave the run."""
+
+
+class Exchange(Bystander):
+    """Turns each Start into an order, and answers it. A site has one, however many ranks it has."""
+
+    def __init__(self, endpoint: Endpoint, patience: Patience) -> None:
+        super().__init__()
+        self._link = Link(endpoint, patience)
         self._shift: Tensor | None = None
         self._round = 0
+
+    @property
+    def transfer(self) -> tuple[str, int, int] | None:
+        return self._link.transfer
+
+    def is_interrupted(self) -> bool:
+        return self._link.interrupted
+
+    def welcome(self) -> pb.Welcome:
+        welcome = self._link.receive()
+        assert isinstance(welcome, pb.Welcome)
+        return welcome
+
+    def prepare(self, welcome: pb.Welcome, weights: Weights) -> Tensor:
+        codec = make_codec(welcome.compression, welcome.top_k)
+        self._weights = weights
+        self._replica = Replica(Framings(weights.layout, codec, welcome.sections))
+        self._chain = Chain(self._replica.framings)
+        return self._replica.data
+
+    def join(self, join: pb.Join) -> None:
+        self._link.join(join, self._replica)
 
     def next_order(self) -> Order:
         """Wait until there is a model to take, or the run has finished."""
         diverged = False
         while True:
-            match self.link.receive():
+            match self._link.receive():
                 case pb.Rejected() as rejected:
                     logger.warning("round %d left out our update: %s", self._round, rejected.reason)
                     self._chain.reject()
@@ -64,22 +134,25 @@ class Exchange:
                     self._send_weights(start)
                 case pb.Start() as start:
                     return self._begin(start, diverged)
-                case pb.End():
-                    return Order(None)
+                case pb.End() as end:
+                    if end.incomplete:
+                        logger.warning("the run is incomplete: %s", end.reason)
+                    return Order(None, _best_round(end))
 
     def take_shift(self) -> Tensor:
-        """Hand over the last order's shift, so that its memory is freed once it has been used."""
         shift, self._shift = self._shift, None
         assert shift is not None
         return shift
 
-    def send_update(self, mean_gradient: Tensor | None) -> None:
-        """Send `report` with the weights, which must have been captured.
+    def capture(self) -> None:
+        self._weights.capture()
 
-        `mean_gradient` is overwritten, and must then be left alone until the next order.
-        """
+    def send_update(self, mean_gradient: Tensor | None) -> None:
         draft = self._chain.send(self._weights.parts, mean_gradient)
-        self.link.answer(self.report, Outgoing.of(draft))
+        self._link.answer(self.report, Outgoing.of(draft))
+
+    def send_report(self) -> None:
+        self._link.answer(self.report, None)
 
     def state(self) -> dict[str, Any]:
         return self._chain.state()
@@ -87,23 +160,36 @@ class Exchange:
     def restore(self, state: Mapping[str, Any]) -> None:
         self._chain.restore(state)
 
+    def close(self) -> None:
+        self._link.close()
+
     def _send_weights(self, start: pb.Start) -> None:
-        weights, framing = self._weights, self.replica.framings.initial
+        weights, framing = self._weights, self._replica.framings.initial
         weights.capture()
         outgoing = Outgoing(framing, lambda chunk: weights.parts(chunk.start, chunk.stop))
-        self.link.answer(pb.Report(ticket=start.ticket), outgoing)
+        self._link.answer(pb.Report(ticket=start.ticket), outgoing)
 
     def _begin(self, start: pb.Start, diverged: bool) -> Order:
         self._round = start.plan.round
-        self.report = pb.Report(ticket=start.ticket, download_seconds=self.replica.seconds)
-        term = self._chain.begin(start, self.replica.data, self.report, self._pull)
+        self.report = pb.Report(ticket=start.ticket, download_seconds=self._replica.seconds)
+        term = self._chain.begin(start, self._replica.data, self.report, self._pull)
         shift = self._shift = term.shift
         if shift is not None:
             self.report.correction_norm_squared = shift.dot(shift).item()
         return Order(
-            start.plan, diverged, term.proximal, shift is not None, term.wants_mean_gradient
+            start.plan,
+            _best_round(start),
+            start.counted_steps,
+            diverged,
+            term.proximal,
+            shift is not None,
+            term.wants_mean_gradient,
         )
 
     def _pull(self) -> Tensor:
-        target = self._weights.layout.parameter_vector(self.replica.data)
+        target = self._weights.layout.parameter_vector(self._replica.data)
         return self._weights.parameter_vector().neg_().add_(target)
+
+
+def _best_round(message: pb.Start | pb.End) -> int | None:
+    return message.best_round if message.HasField("best_round") else None

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import queue
 import secrets
 import threading
@@ -47,7 +48,11 @@ def read_config(endpoint: Endpoint, patience: Patience) -> dict[str, Any]:
     with closing(Link(endpoint, patience)) as link:
         welcome = link.receive()
     assert isinstance(welcome, pb.Welcome)
-    return dict(json.loads(welcome.config or "{}"))
+    return parse_config(welcome.config)
+
+
+def parse_config(text: str) -> dict[str, Any]:
+    return dict(json.loads(text or "{}"))
 
 
 class Link:
@@ -57,6 +62,9 @@ class Link:
     """
 
     def __init__(self, endpoint: Endpoint, patience: Patience) -> None:
+        # A DataLoader's workers never use the connection. gRPC's handlers would print a line at
+        # each fork, and are known to crash or hang the child (grpc/grpc#32992, #22624).
+        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         self.endpoint = endpoint
         unknown_call = NetworkError(f"{endpoint.address} is not a coordinator")
         self._patience = patience

@@ -55,17 +55,16 @@ def mean_of(ranks: Sequence[Mapping[str, float]]) -> list[pb.Metric]:
     return [pb.Metric(name=name, value=sum(each) / len(each)) for name, each in values.items()]
 
 
-def evaluate_model(model: nn.Module, evaluate: Evaluate) -> dict[str, float]:
-    """Run `evaluate` without gradients, and leave each module in the mode that it was in."""
+def show_model(model: nn.Module, function: Callable[[nn.Module], object]) -> object:
+    """Call `function` without gradients, and leave each module in the mode that it was in."""
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         with torch.no_grad():
-            results = evaluate(model)
+            return function(model)
     finally:
         for module, training in modes:
             module.training = training
-    return read_metrics(results, "evaluate")
 
 
 def read_metrics(results: object, function: str) -> dict[str, float]:

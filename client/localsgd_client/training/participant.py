@@ -2,38 +2,38 @@
 
 import contextlib
 import logging
-import os
 import signal
 import sys
 import threading
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from localsgd_client.connection.endpoint import Endpoint
-from localsgd_client.connection.exchange import Exchange, Order
-from localsgd_client.connection.link import Link, Patience
+from localsgd_client.connection.exchange import Bystander, Exchange, Order
+from localsgd_client.connection.link import Patience
 from localsgd_client.model.weights import Weights
+from localsgd_client.training import forms
 from localsgd_client.training.local_state import LocalState
-from localsgd_client.training.metrics import Evaluate, MetricLog, evaluate_model, mean_of
+from localsgd_client.training.metrics import Evaluate, MetricLog, mean_of, read_metrics, show_model
 from localsgd_client.training.optimizers import check_optimizers, innermost, plain_rate
 from localsgd_client.training.ranks import Ranks
 from localsgd_client.training.saved_state import SavedState
+from localsgd_client.training.schedule import Move, Schedule
 from localsgd_client.training.steps import Steps
 from localsgd_common.errors import ModelError, SettingsError
-from localsgd_common.model.layout import allocate
 from localsgd_protos import training_pb2 as pb
 
 logger = logging.getLogger("localsgd.client")
 
-# How many steps the ranks of a site take between asking whether their round still matters.
-RANKS_CHECK_EVERY = 16
+Result = TypeVar("Result")
+# A pass is taken to be endless once it has this many more steps than the site has examples.
+SPARE_STEPS = 10_000
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,7 @@ class Site:
     evaluation_examples: int
     private: tuple[str, ...]
     state_dir: Path | None
+    on_model: Callable[[nn.Module], object] | None
 
 
 @contextlib.contextmanager
@@ -69,21 +70,27 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 class Participant:
-    """Each rank of a site has one. Only the first rank's has a link and an exchange."""
+    """Each rank of a site has one, and all make the same calls. Only the first rank's are heard."""
 
     def __init__(self, site: Site, ranks: Ranks) -> None:
         self.site = site
         self.log = MetricLog()
-        self.plan = pb.Plan()
+        self.training = False
+        """The site is in the run, and has steps to take."""
         self.finished = False
-        self.link: Link | None = None
+        self.sees_passes = False
+        """A loop has begun that will call `after_pass`."""
+        self.best_round: int | None = None
+        self.exchange = Bystander()
         self._ranks = ranks
-        self._exchange: Exchange | None = None
         self._saved: SavedState | None = None
-        self._began = 0.0
         self._sums_gradients = False
         self._log_is_spoiled = False
-        self._evaluating = False
+        self._callback = ""
+        """The name of the user's function that is looking at the global model."""
+        self._shown: tuple[int, int] | None = None
+        self._pass_began = 0
+        self._loop_has_ended = False
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(_unwinding_on_sigterm())
         self._cleanup.callback(ranks.close)
@@ -91,175 +98,183 @@ class Participant:
     def join(self, endpoint: Endpoint, patience: Patience) -> None:
         """Return once the model holds the global weights."""
         site, ranks = self.site, self._ranks
-        welcome = ranks.first(lambda: self._connect(endpoint, patience))
+        if ranks.leads:
+            self.exchange = Exchange(endpoint, patience)
+        self._cleanup.callback(self.exchange.close)
+        welcome = self._lead(Exchange.welcome)
         found = ranks.each(lambda: self._prepare(welcome))
         for layout, examples in found[1:]:
             if layout != found[0][0]:
                 raise ModelError("the ranks of this site hold different models or frozen weights")
             if examples != found[0][1]:
                 raise SettingsError("`examples` is the whole site's, so every rank gives the same")
-        size = self._weights.layout.nbytes
-        if self.link:
-            self._exchange = Exchange(self.link, welcome, self._weights)
-        self._data = self._exchange.replica.data if self._exchange else allocate(size)
-        if state := ranks.first(lambda: self._read_state(welcome.run_id, endpoint.name)):
+        if state := self._lead(lambda each: self._read_state(each, welcome.run_id, endpoint.name)):
             ranks.each(lambda: self._local.restore(state))
-        if exchange := self._exchange:
-            join = pb.Join(layout=self._weights.layout.message, examples=site.examples)
-            device = self._weights.parameters()[0].device
-            join.device = str(device) if ranks.size == 1 else f"{ranks.size} × {device.type}"
-            join.plain_rate = plain_rate(self._local.optimizers[0]) if self._steps.plain else 0.0
-            join.evaluates = site.evaluate is not None
-            exchange.link.join(join, exchange.replica)
+        join = pb.Join(layout=self._weights.layout.message, examples=site.examples)
+        device = self._weights.parameters()[0].device
+        join.device = str(device) if ranks.size == 1 else f"{ranks.size} × {device.type}"
+        join.plain_rate = plain_rate(self.optimizers[0]) if self.steps.plain else 0.0
+        join.evaluates = site.evaluate is not None
+        self.exchange.join(join)
+        self.training = True
         self._await_round()
 
-    def keep_final_weights(self) -> None:
-        """Undo whatever a loop did to the model after the run had finished."""
-        if self.finished:
-            with contextlib.suppress(ModelError):  # The user has made another model of it.
-                self._weights.load(self._data)
+    def after_pass(self) -> None:
+        """The loop has come to the end of the site's data."""
+        self._pass_began = self.steps.taken
+        self._make(self.schedule.after_pass())
+
+    def end_loop(self) -> None:
+        """Undo what the loop did after the run had finished. The model is then the script's."""
+        if self.finished and not self._loop_has_ended:
+            self._load_final_weights()
+            self._loop_has_ended = True
 
     def close(self) -> None:
+        self.training = False
         self._cleanup.close()
 
-    def _connect(self, endpoint: Endpoint, patience: Patience) -> pb.Welcome:
-        # A DataLoader's workers never use the connection. gRPC's handlers would print a line at
-        # each fork, and are known to crash or hang the child (grpc/grpc#32992, #22624).
-        os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-        self.link = Link(endpoint, patience)
-        self._cleanup.callback(self.link.close)
-        welcome = self.link.receive()
-        assert isinstance(welcome, pb.Welcome)
-        return welcome
+    def _lead(self, work: Callable[[Exchange], Result]) -> Result:
+        """Do `work` on the first rank, and return its result on all."""
+        return self._ranks.first(lambda: work(cast(Exchange, self.exchange)))
 
     def _prepare(self, welcome: pb.Welcome) -> tuple[pb.Layout, int]:
         site, optimizers = self.site, [innermost(each) for each in self.site.optimizers]
         self._weights = Weights(site.model, [*welcome.private, *site.private], welcome.frozen_stay)
-        corrected = welcome.correction != "none"
-        check_optimizers(optimizers, self._weights, corrected)
+        check_optimizers(optimizers, self._weights, corrected=welcome.correction != "none")
+        self.optimizers = optimizers
+        self._data = self.exchange.prepare(welcome, self._weights)
         self._local = LocalState(optimizers, self._weights.private)
-        self._steps = Steps(optimizers, self._weights, self._after_step)
-        self._cleanup.callback(self._steps.remove)
-        self._cleanup.callback(self.keep_final_weights)
+        self.steps = Steps(optimizers, self._weights, self._after_step)
+        self.schedule = Schedule(self.steps, self._ranks, self.exchange.is_interrupted)
+        self._cleanup.callback(self.steps.remove)
+        self._cleanup.callback(self.end_loop)
         return self._weights.layout.message, site.examples
 
-    def _read_state(self, run_id: str, name: str) -> dict[str, object] | None:
-        if self.site.state_dir is None or self._exchange is None:
+    def _read_state(self, exchange: Exchange, run_id: str, name: str) -> dict[str, object] | None:
+        if self.site.state_dir is None:
             return None
         self._local.require_saveable()
         self._saved = SavedState(self.site.state_dir, run_id, name)
         if (state := self._saved.load()) is None:
             return None
-        self._exchange.restore(state.pop("exchange"))
+        exchange.restore(state.pop("exchange"))
         return state
 
     # Each round
 
     def _after_step(self) -> None:
-        if self._evaluating:
+        if self._callback:
             raise SettingsError(
-                "`evaluate` stepped the run's optimizer; let it tune a copy instead"
+                f"`{self._callback}` stepped the run's optimizer; let it tune a copy instead"
             )
         if self._log_is_spoiled:  # The loop has since logged the loss that diverged.
             self._log_is_spoiled = False
             self.log.take()
         if self.finished:
-            if self._steps.calls == 1:
+            # The rest of an epoch is no mistake, since only the script can end its own loader.
+            if self.steps.calls == 1 and (self._loop_has_ended or not self.sees_passes):
                 logger.warning("training has finished; steps are undone until the run is closed")
-            self.keep_final_weights()
-        elif self._round_is_done():
-            self._answer()
+            self._load_final_weights()
+            return
+        if self.schedule.counts_passes:
+            self._require_passes()
+        if (move := self.schedule.after_step()) is not Move.WAIT:
+            self._make(move)
+
+    def _require_passes(self) -> None:
+        if not self.sees_passes:
+            raise forms.passes_unseen()
+        if (steps := self.steps.taken - self._pass_began) > self.site.examples + SPARE_STEPS:
+            raise forms.endless_pass(steps, self.site.examples)
+
+    def _make(self, move: Move) -> None:
+        if move is Move.SEND:
+            self._send()
             self._await_round()
-        elif self._is_interrupted():
+        elif move is Move.MERGE:
             self.log.take()
             self._await_round()
 
-    def _round_is_done(self) -> bool:
-        plan, steps = self.plan, self._steps
-        if plan.seconds:
-            due = self._ranks.agree(time.monotonic() - self._began >= plan.seconds)
-            return due and steps.settle() > 0
-        return steps.at_most >= plan.local_steps and steps.settle() >= plan.local_steps
-
-    def _is_interrupted(self) -> bool:
-        if self._ranks.size > 1 and self._steps.calls % RANKS_CHECK_EVERY:
-            return False
-        return self._ranks.agree(self.link is not None and self.link.interrupted)
-
-    def _answer(self) -> None:
+    def _send(self) -> None:
         logged = self._ranks.each(self._capture)
-        if exchange := self._exchange:
-            report, steps = exchange.report, self._steps
-            report.steps, report.step_sum = steps.settle(), steps.step_sum
-            report.plain_sgd = steps.plain
-            report.metrics.extend(mean_of(logged))
-            report.compute_seconds = time.monotonic() - self._began
-            exchange.send_update(steps.mean_gradient() if self._sums_gradients else None)
+        report, steps = self.exchange.report, self.steps
+        report.steps, report.step_sum = steps.settle(), steps.step_sum
+        report.plain_sgd = steps.plain
+        report.metrics.extend(mean_of(logged))
+        report.compute_seconds = self.schedule.seconds
+        self.exchange.send_update(steps.mean_gradient() if self._sums_gradients else None)
 
     def _capture(self) -> dict[str, float]:
-        if self._exchange:
-            self._weights.capture()
+        self.exchange.capture()
         return self.log.take()
 
     def _await_round(self) -> None:
-        """Block until there are steps to take, or the run has finished."""
-        exchange = self._exchange
-        while True:
-            order = self._ranks.first(lambda: exchange.next_order() if exchange else Order(None))
+        """Block until there are steps to take, the run has finished, or a callback has left it."""
+        while self.training:
+            order = self._lead(Exchange.next_order)
+            self.best_round = order.best_round
             if order.plan is None:
-                self.finished = True
+                self.training, self.finished = False, True
                 return
-            self._begin(order.plan, order)
+            self._merge(order.plan, order)
             if order.plan.task == pb.Plan.TRAIN:
                 return
-            if exchange:
-                exchange.link.answer(exchange.report, None)
+            self.exchange.send_report()
 
-    def _begin(self, plan: pb.Plan, order: Order) -> None:
-        self.plan = plan
-        if self._ranks.size > 1:
-            self._ranks.broadcast(self._data[: self._weights.layout.nbytes])
+    def _merge(self, plan: pb.Plan, order: Order) -> None:
+        """Take the global model, show it to the user's functions, and get ready to step."""
+        self._ranks.broadcast(self._data[: self._weights.layout.nbytes])
         self._weights.load(self._data)
         if order.diverged:
             self._local.roll_back()
             self._log_is_spoiled = True
         self._local.mark()
         self._sums_gradients = order.wants_mean_gradient and self._ranks.leads
-        self._steps.begin(self._term_vector(order), order.proximal, self._sums_gradients)
+        self.steps.begin(self._term_vector(order), order.proximal, self._sums_gradients)
+        self.schedule.begin(plan, order.counted_steps)
         if self.site.state_dir:
-            self._ranks.first(self._save)
+            self._lead(self._save)
         if plan.evaluate and self.site.evaluate:
             self._evaluate(self.site.evaluate)
-        self._began = time.monotonic()
+        # The same model may come twice: to evaluate and then to train, or for a second try.
+        shown, self._shown = self._shown, (plan.round, plan.rollbacks)
+        if self.site.on_model and shown not in (None, self._shown):
+            self._show("on_model", self.site.on_model)
+        self.schedule.start_clock()
 
     def _term_vector(self, order: Order) -> torch.Tensor | None:
         """Return the shift, or under a proximal pull the anchor, into which any shift is folded."""
-        layout, shift = self._weights.layout, None
+        shift = None
         if order.shifted:
-            size, dtype = layout.parameter_count, layout.working_dtype
-            exchange = self._exchange
-            shift = (
-                exchange.take_shift() if exchange else torch.empty(size, dtype=dtype, device="cpu")
-            )
+            shift = self.exchange.take_shift()
             self._ranks.broadcast(shift)
         if not order.proximal:
             return shift
-        anchor = layout.parameter_vector(self._data)
+        anchor = self._weights.layout.parameter_vector(self._data)
         return anchor if shift is None else anchor.sub(shift, alpha=1 / order.proximal)
 
     def _evaluate(self, evaluate: Evaluate) -> None:
-        self._evaluating = True
-        try:
-            own = evaluate_model(self.site.model, evaluate)
-        finally:
-            self._evaluating = False
-        # An `evaluate` that called `model.train()` has moved the BatchNorm statistics.
-        self._weights.load(self._data)
-        found = self._ranks.each(lambda: own)
-        if exchange := self._exchange:
-            exchange.report.evaluation.extend(mean_of(found))
-            exchange.report.evaluation_examples = self.site.evaluation_examples
+        own = read_metrics(self._show("evaluate", evaluate), "evaluate")
+        if self.training:
+            report = self.exchange.report
+            report.evaluation.extend(mean_of(self._ranks.each(lambda: own)))
+            report.evaluation_examples = self.site.evaluation_examples
 
-    def _save(self) -> None:
-        if self._saved and self._exchange:
-            self._saved.save(self._local.state() | {"exchange": self._exchange.state()})
+    def _show(self, name: str, function: Callable[[nn.Module], object]) -> object:
+        self._callback = name
+        try:
+            result = show_model(self.site.model, function)
+        finally:
+            self._callback = ""
+        # A function that called `model.train()` has moved the BatchNorm statistics.
+        self._weights.load(self._data)
+        return result
+
+    def _load_final_weights(self) -> None:
+        with contextlib.suppress(ModelError):  # The user has made another model of it.
+            self._weights.load(self._data)
+
+    def _save(self, exchange: Exchange) -> None:
+        assert self._saved is not None
+        self._saved.save(self._local.state() | {"exchange": exchange.state()})

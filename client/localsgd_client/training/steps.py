@@ -28,6 +28,8 @@ class Steps:
         self._after_step = after_step
         self._correction: Correction | None = None
         self._depth = 0
+        self.taken = 0
+        """The calls in all rounds, whether or not they came to count."""
         self._scale: Tensor | None = None
         self.begin()
         for optimizer in optimizers:
@@ -70,6 +72,10 @@ class Steps:
     def at_most(self) -> int:
         """What `settle` would return if no step has been skipped since the last call."""
         return self._count + len(self._unsettled)
+
+    def has_taken(self, count: int) -> bool:
+        """Whether the round has this many steps. It waits for a GPU only if that may be so."""
+        return self.at_most >= count and self.settle() >= count
 
     def mean_gradient(self) -> Tensor:
         assert self._correction is not None
@@ -130,6 +136,7 @@ class Steps:
         if optimizer is not self._optimizers[-1]:
             return
         self.calls += 1
+        self.taken += 1
         overflow, at = _overflow(optimizer), rates(optimizer)
         if overflow is None and not any(isinstance(rate, Tensor) for rate in at):
             self._tally(at)

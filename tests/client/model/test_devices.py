@@ -62,6 +62,7 @@ def test_ordinary_steps_never_wait_for_cuda(tmp_path, algorithm):
                 run.log(loss=loss)
         finally:
             torch.cuda.set_sync_debug_mode("default")
+        run.leave()
 
 
 class Reads(TorchFunctionMode):
@@ -92,6 +93,7 @@ def test_ordinary_steps_read_no_tensor_that_they_would_not_read_alone(tmp_path, 
     joined = Fused("alice")
     with (
         ServerThread(tmp_path / "run", clients=1, local_steps=50, algorithm=algorithm) as server,
-        server.join("alice", joined.model, joined.optimizer),
+        server.join("alice", joined.model, joined.optimizer) as run,
     ):
         assert reads(joined) == reads(Fused("alice"))
+        run.leave()

@@ -81,7 +81,7 @@ def test_the_manuals_lora_with_an_unseeded_head(tmp_path, monkeypatch, load_base
     init = server.directory / "model.safetensors"
     with ServerThread(tmp_path / "next", **settings, clients=1, init=str(init)) as server:
         model = get_peft_model(load_base(), lora_config()).eval()
-        server.join("carol", model, torch.optim.SGD(model.parameters())).close()
+        server.join("carol", model, torch.optim.SGD(model.parameters())).leave()
     assert torch.equal(model(TOKENS).logits, expected)
 
 

@@ -146,8 +146,8 @@ def test_clients_that_differ_are_told_how(tmp_path):
             with pytest.raises(localsgd.ModelError, match=reason):
                 server.join("bob", model, sgd(model))
         model = frozen_at(1.0)
-        server.join("bob", model, sgd(model)).close()
-        waiting.result().close()
+        server.join("bob", model, sgd(model)).leave()
+        waiting.result().leave()
 
 
 def test_one_optimizer_is_in_one_run_at_a_time(tmp_path):
@@ -155,8 +155,8 @@ def test_one_optimizer_is_in_one_run_at_a_time(tmp_path):
     optimizer = sgd(model)
     with ServerThread(tmp_path / "run", clients=1, rounds=1, local_steps=2) as server:
         with (
-            server.join("alice", model, optimizer),
             pytest.raises(localsgd.ModelError, match="already in a run"),
+            server.join("alice", model, optimizer),
         ):
             server.join("bob", model, optimizer)
         with server.join("alice", model, optimizer) as run:
@@ -197,3 +197,4 @@ def test_a_model_that_changes_during_the_run(tmp_path, change, reason):
         with pytest.raises(localsgd.ModelError, match=reason):
             optimizer.step()
         assert run.round == 3
+        run.leave()

@@ -59,6 +59,7 @@ def deserted(site, address):
     with site.join(address) as run:
         while site.rank == 0 and not run.finished:
             site.optimizer.step()
+        run.leave()
 
 
 def under(trainer):

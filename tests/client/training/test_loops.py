@@ -54,8 +54,8 @@ def test_workers_fork_beside_the_connection(tmp_path):
 def test_a_loader_that_runs_dry_is_an_error(server, loader, reason):
     learner = Wide("alice")
     with (
-        server.join("alice", learner.model, learner.optimizer) as run,
         pytest.raises(localsgd.DataError, match=reason),
+        server.join("alice", learner.model, learner.optimizer) as run,
     ):
         list(run.batches(loader))
 

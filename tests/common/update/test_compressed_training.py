@@ -36,7 +36,7 @@ class Site:
             while True:
                 self.held.setdefault(run.round, x.detach().clone())
                 if run.finished or until(run):
-                    return
+                    return run.leave()
                 x.grad = self.gradient(x.detach()).to(x.dtype)
                 optimizer.step()
 

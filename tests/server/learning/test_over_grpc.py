@@ -17,6 +17,7 @@ def train(server, problem, index, until=None):
     with server.join(f"client-{index}", model, optimizer, examples=len(batch[1])) as run:
         for inputs, targets in run.batches([batch]):
             if until and run.round >= until:
+                run.leave()
                 break
             optimizer.zero_grad()
             problem.loss(model(inputs), targets).backward()

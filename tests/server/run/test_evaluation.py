@@ -126,9 +126,10 @@ def test_evaluate_must_return_a_dict_and_cannot_move_the_model(tmp_path):
         return {"mean": model.train()(torch.ones(2, 1)).mean()}
 
     with ServerThread(tmp_path / "run", clients=1, local_steps=1, evaluate_every=1) as server:
-        with server.join("alice", model, optimizer, evaluate=careless):
+        with server.join("alice", model, optimizer, evaluate=careless) as run:
             optimizer.step()
             assert model.running_mean == 0
+            run.leave()
         with pytest.raises(localsgd.SettingsError, match="`evaluate` must return a dict"):
             server.join("alice", model, optimizer, evaluate=lambda model: 0.5)
         with pytest.raises(localsgd.SettingsError, match="`evaluate` stepped"):

@@ -1,0 +1,88 @@
+"""When a round ends, and how far the run has come."""
+
+import time
+from collections.abc import Callable
+from enum import Enum, auto
+
+from localsgd_client.training.ranks import Ranks
+from localsgd_client.training.steps import Steps
+from localsgd_protos import training_pb2 as pb
+
+# How many steps the ranks of a site take between asking whether their round still matters.
+RANKS_CHECK_EVERY = 16
+
+
+class Move(Enum):
+    """What a site does after a step, or after a pass over its data."""
+
+    SEND = auto()
+    """The round's work is done: send the update, and take the next global model."""
+    MERGE = auto()
+    """The round has gone on without this site: drop its work, and take the next global model."""
+    WAIT = auto()
+    """Neither is due yet, so the loop steps on."""
+
+
+class Schedule:
+    """Measures a round in seconds, passes or steps. Every rank of a site gets the same answers."""
+
+    def __init__(self, steps: Steps, ranks: Ranks, interrupted: Callable[[], bool]) -> None:
+        self._steps = steps
+        self._ranks = ranks
+        self._interrupted = interrupted
+        self.begin(pb.Plan(), 0)
+
+    def begin(self, plan: pb.Plan, counted_steps: int) -> None:
+        self.plan = plan
+        self.counts_passes = bool(plan.local_epochs) and not plan.seconds
+        self.counted_steps = counted_steps
+        """The steps in this site's updates that have counted."""
+        self.passes = 0
+        """The passes over the data that have ended in this round."""
+        self.start_clock()
+
+    def start_clock(self) -> None:
+        self._began = time.monotonic()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._began
+
+    @property
+    def steps_before(self) -> int:
+        """A site that missed rounds of H steps is as far on as the others, so they share a rate."""
+        return max(self.plan.steps_before, self.counted_steps)
+
+    @property
+    def total_steps(self) -> int | None:
+        plan = self.plan
+        if plan.seconds or plan.local_epochs:
+            return None
+        return self.steps_before + self._rounds_left * plan.local_steps
+
+    @property
+    def total_epochs(self) -> int | None:
+        plan = self.plan
+        if not self.counts_passes:
+            return None
+        return plan.epochs_before + self._rounds_left * plan.local_epochs
+
+    def after_step(self) -> Move:
+        plan, steps, ranks = self.plan, self._steps, self._ranks
+        if plan.seconds:
+            if ranks.agree(self.seconds >= plan.seconds) and steps.settle():
+                return Move.SEND
+        elif not plan.local_epochs and steps.has_taken(plan.local_steps):
+            return Move.SEND
+        if ranks.size > 1 and steps.calls % RANKS_CHECK_EVERY:
+            return Move.WAIT
+        return Move.MERGE if ranks.agree(self._interrupted()) else Move.WAIT
+
+    def after_pass(self) -> Move:
+        self.passes += 1
+        due = self.counts_passes and self.passes >= self.plan.local_epochs
+        return Move.SEND if due and self._steps.settle() else Move.WAIT
+
+    @property
+    def _rounds_left(self) -> int:
+        return max(self.plan.rounds - self.plan.round + 1, 0)
