@@ -66,7 +66,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., instance: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run_id", "private", "compression", "top_k", "sections", "correction", "config", "frozen_stay")
+    __slots__ = ("run_id", "private", "compression", "top_k", "sections", "correction", "config", "frozen_stay", "rounds", "local_steps", "local_epochs")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +75,9 @@ class Welcome(_message.Message):
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     FROZEN_STAY_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_STEPS_FIELD_NUMBER: _ClassVar[int]
+    LOCAL_EPOCHS_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     private: _containers.RepeatedScalarFieldContainer[str]
     compression: str
@@ -83,7 +86,10 @@ class Welcome(_message.Message):
     correction: str
     config: str
     frozen_stay: bool
-    def __init__(self, run_id: _Optional[str] = ..., private: _Optional[_Iterable[str]] = ..., compression: _Optional[str] = ..., top_k: _Optional[float] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., config: _Optional[str] = ..., frozen_stay: bool = ...) -> None: ...
+    rounds: int
+    local_steps: int
+    local_epochs: int
+    def __init__(self, run_id: _Optional[str] = ..., private: _Optional[_Iterable[str]] = ..., compression: _Optional[str] = ..., top_k: _Optional[float] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., config: _Optional[str] = ..., frozen_stay: bool = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape", "kind", "ties", "digest")

@@ -45,10 +45,14 @@ Outbox = queue.SimpleQueue[Frames | None]
 
 def read_config(endpoint: Endpoint, patience: Patience) -> dict[str, Any]:
     """Return the run's `config` table without joining, so a live site of this name carries on."""
+    return parse_config(read_welcome(endpoint, patience).config)
+
+
+def read_welcome(endpoint: Endpoint, patience: Patience) -> pb.Welcome:
     with closing(Link(endpoint, patience)) as link:
         welcome = link.receive()
     assert isinstance(welcome, pb.Welcome)
-    return parse_config(welcome.config)
+    return welcome
 
 
 def parse_config(text: str) -> dict[str, Any]:

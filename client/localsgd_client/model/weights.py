@@ -66,6 +66,11 @@ class Weights:
         """Return the trainable tensors, in the order of `layout.parameters`."""
         return self._tensors[: len(self.layout.parameters)]
 
+    def moving(self) -> list[Tensor]:
+        """Return the tensors that a round can change: the trainable ones, and then the buffers."""
+        self._locate()
+        return self._tensors[: self._moving]
+
     def frozen(self) -> list[Tensor]:
         return self._tensors[self._moving :]
 

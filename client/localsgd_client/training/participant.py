@@ -80,6 +80,8 @@ class Participant:
         self.finished = False
         self.sees_passes = False
         """A loop has begun that will call `after_pass`."""
+        self.is_paced = False
+        """A trainer calls `after_step` between its batches, so no round ends inside a step."""
         self.best_round: int | None = None
         self.exchange = Bystander()
         self._ranks = ranks
@@ -118,6 +120,15 @@ class Participant:
         self.exchange.join(join)
         self.training = True
         self._await_round()
+
+    @property
+    def weights(self) -> Weights:
+        return self._weights
+
+    def after_step(self) -> None:
+        """End the round if the steps so far have completed it, or if it no longer matters."""
+        if (move := self.schedule.after_step()) is not Move.WAIT:
+            self._make(move)
 
     def after_pass(self) -> None:
         """The loop has come to the end of the site's data."""
@@ -179,8 +190,8 @@ class Participant:
             return
         if self.schedule.counts_passes:
             self._require_passes()
-        if (move := self.schedule.after_step()) is not Move.WAIT:
-            self._make(move)
+        if not self.is_paced:
+            self.after_step()
 
     def _require_passes(self) -> None:
         if not self.sees_passes:

@@ -71,6 +71,8 @@ class Sessions:
 
     def welcome(self) -> pb.Welcome:
         settings = self._folder.settings
+        epochs = 0 if settings.round_seconds else settings.local_epochs
+        steps = 0 if settings.round_seconds or epochs else settings.local_steps
         return pb.Welcome(
             run_id=self._folder.run_id,
             private=settings.private,
@@ -80,6 +82,9 @@ class Sessions:
             correction=choose_algorithm(settings).correction,
             config=json.dumps(settings.config),
             frozen_stay=settings.frozen == "local",
+            rounds=settings.rounds,
+            local_steps=0 if steps == "auto" else steps,
+            local_epochs=epochs,
         )
 
     def join(self, name: str, stream: Stream, join: pb.Join) -> Connection:
