@@ -19,10 +19,13 @@ CLIENT_ROWS = 20
 
 STYLES = {
     "waiting": "yellow", "paused": "yellow", "late": "yellow", "failed": "red", "lost": "red",
-    "stopping": "yellow", "excluded": "red", "training": "cyan", "finished": "green", "left": "dim",
+    "stopping": "yellow", "left": "yellow", "excluded": "red", "training": "cyan",
+    "finished": "green",
 }  # fmt: skip
 # Whoever may be holding the run up comes first.
-URGENCY = {"lost": 0, "excluded": 0, "late": 1, "downloading": 2, "uploading": 2, "training": 2}
+URGENCY = {
+    "lost": 0, "excluded": 0, "late": 1, "left": 1, "downloading": 2, "uploading": 2, "training": 2,
+}  # fmt: skip
 ROUND_LENGTHS = {
     "steps": "",
     "auto": " (chosen automatically)",

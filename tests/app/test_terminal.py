@@ -17,7 +17,7 @@ from localsgd import remote_status, terminal
 from localsgd.commands.status import status
 from localsgd_common.errors import AccessError, NetworkError, RunFailedError, SettingsError
 from localsgd_common.status import Coverage
-from support.fake_run import TOKEN, FakeRun, serving
+from support.fake_run import TOKEN, FakeRun, loss_of, serving
 
 HOSTILE = "[red]x[/oops]\x1b[2J\nfake"
 ESCAPED = r"[red]x[/oops]\x1b[2J\nfake"
@@ -159,7 +159,7 @@ def test_the_report_and_the_last_line_name_an_absent_site(run, url, capsys, capl
     run.train(5)
     for client in run.current.clients:
         client.state = "lost" if client.name == "carol" else "finished"
-    metrics = {"a": 1.0, "b": 1.0, "c": 1.0, "d": 1.0, "f1": 0.5}
+    metrics = {"a": 1.0, "b": 1.0, "c": 1.0, "d": 1.0, "f1": 0.5, "loss": loss_of(5)}
     run.set(
         state="finished", reason="ended without carol", metrics=metrics, metric="f1", best_round=2,
         coverage={"f1": Coverage(sites=2, of=3, absent=["carol"])}, complete_round=3,
@@ -167,12 +167,11 @@ def test_the_report_and_the_last_line_name_an_absent_site(run, url, capsys, capl
     )  # fmt: skip
     run.save()
     for report in (lambda: status(url), lambda: status(dir=run.directory)):
-        with FileLock(run.directory / "lock"):
-            report()
+        report()
         lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
         assert {
             "ended without carol",
-            "metrics f1 0.5 (2 of 3 sites), a 1, b 1, c 1, d 1; without carol",
+            "metrics f1 0.5 (2 of 3 sites), a 1, b 1, c 1, d 1, loss 0.9944; without carol",
             "best round 2, by f1",
             "every site last in round 3",
             "algorithm local-sgd, 20 local steps (chosen automatically)",

@@ -119,7 +119,7 @@ class FakeRun:
             changes = changes | {"local_steps": self.current.local_steps, "round_length": "auto"}
         elif "local_steps" in changes:
             changes = changes | {"round_length": "steps"}
-        self.set(**changes)
+        self.set(**changes | {"config": self.current.config | changes.get("config", {})})
 
     async def export(self, path):
         path.write_bytes(self.model)

@@ -91,9 +91,12 @@ class LiveRun:
         varies = coordinator.settings.round_length in ("epochs", "seconds")
         if record and (varies or coordinator.training_is_over):
             return record.local_steps
-        if coordinator.learner and coordinator.machine.phase is not Phase.GATHERING:
-            return 0 if varies else coordinator.learner.plan.local_steps
-        return 0 if varies or steps == "auto" else steps
+        if varies:
+            return 0
+        if steps != "auto":
+            return steps  # A change shows at once, though the round under way keeps its H.
+        begun = coordinator.machine.phase is not Phase.GATHERING
+        return coordinator.learner.plan.local_steps if coordinator.learner and begun else 0
 
     def _client(self, name: str) -> ClientStatus:
         learner, roster = self.coordinator.learner, self.coordinator.machine.roster

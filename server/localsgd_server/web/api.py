@@ -160,10 +160,7 @@ def steering_routes(run: RunView) -> APIRouter:
     @routes.patch("/settings", response_model=Status)
     async def change(change: Change) -> Response:
         """Change `rounds`, `local_steps` or `config` for the rounds that have not begun."""
-        changes = {name: value for name, value in change if value}
-        if change.config:
-            changes["config"] = run.status().config | change.config
-        if changes:
+        if changes := {name: value for name, value in change if value}:
             run.change(changes)
         return JsonText(run.status().model_dump_json())
 

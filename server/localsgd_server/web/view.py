@@ -21,7 +21,10 @@ class RunView(Protocol):
     def stop(self) -> None: ...
 
     def change(self, changes: dict[str, Any]) -> None:
-        """Give these settings new values, for the rounds that have not begun."""
+        """Give these settings new values, for the rounds that have not begun.
+
+        Names that `config` leaves out keep their values.
+        """
 
     async def export(self, path: Path) -> None:
         """Write the last committed model to `path`, as safetensors."""

@@ -165,7 +165,7 @@ def test_changes_are_reversible_and_a_failed_one_keeps_its_dialog(run, open_page
         page.get_by_role("button", name="Apply").click()
         expect(steps).to_contain_text("chosen automatically")
         assert run.changes == [
-            {"local_steps": 7, "config": config | {"lr": 3e-4, "note": "2"}},
+            {"local_steps": 7, "config": {"lr": 3e-4, "note": "2"}},
             {"local_steps": "auto"},
         ]
 

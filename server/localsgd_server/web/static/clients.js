@@ -4,7 +4,7 @@ import { bytes, percent, whole } from "./format.js";
 const PAGE_ROWS = 15;
 // One colour for each client that has curves of its own. All read on light and on dark.
 const PALETTE = ["#4c78f0", "#ee8a2b", "#21a67a", "#d9539b", "#8f66e0", "#23a8cf", "#b39b12", "#e0524a", "#76a82f", "#a8765a"];
-const URGENCY = ["lost", "excluded", "late", "downloading", "uploading", "training", "reported", "idle", "finished", "left"];
+const URGENCY = ["lost", "excluded", "late", "left", "downloading", "uploading", "training", "reported", "idle", "finished"];
 const TEXT_ORDER = new Intl.Collator([], { numeric: true });
 
 /** The table of clients. It draws one page, so its cost does not grow with the run. */
@@ -69,7 +69,7 @@ export class ClientTable {
   #compare(a, b) {
     const byName = TEXT_ORDER.compare(a.name, b.name);
     // Unsorted, clients in trouble come first and the rest keep their places.
-    const trouble = (client) => ["late", "excluded", "lost"].indexOf(client.state);
+    const trouble = (client) => ["left", "late", "excluded", "lost"].indexOf(client.state);
     if (!this.#sort) return trouble(b) - trouble(a) || byName;
     const { field, sign } = this.#sort;
     const [x, y] = [a, b].map((client) => (field === "state" ? URGENCY.indexOf(client.state) : client[field]));
