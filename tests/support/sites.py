@@ -49,6 +49,11 @@ class Site:
         self._released.set()
         return self
 
+    def let_go(self):
+        """Hold it no more, whether or not it has come to its hold."""
+        self.hold_at = None
+        self._released.set()
+
     def leave(self):
         self.held()._leaving = True
         self.release().done.result(PATIENCE)

@@ -9,7 +9,7 @@ import torch
 from localsgd.simulation import Simulation, simulate
 from localsgd_common.errors import RunFailedError
 from localsgd_common.status import RoundRecord
-from localsgd_server.learning.auto import Correction
+from localsgd_server.learning.auto import Strength
 from localsgd_server.learning.whitening import whiten_
 from support import reference
 from support.problems import SITES, digits_problem, softmax_problem, weights
@@ -56,9 +56,9 @@ def test_every_change_has_a_recorded_reason():
 
 
 def test_the_correction_backs_off_and_tries_again_ever_later():
-    correction, strengths = Correction(), []
+    correction, strengths = Strength(), []
     for drift in [10, 2, 9.5, 5, 40, *[10] * 5, 40, *[10] * 9]:
-        correction.observe(RoundRecord.model_construct(drift=drift, local_steps=1, rejected={}))
+        correction.observe(RoundRecord.model_construct(drift=drift, local_steps=1), diverged=0)
         strengths.append(correction.strength)
     assert strengths == [1, 1, 0.5, 0.7, *[0] * 5, 0.5, *[0] * 9, 0.5]
 
@@ -67,7 +67,7 @@ def test_auto_survives_control_variates_that_make_every_client_diverge():
     def poisoned(algorithm):
         run = Simulation(softmax_problem(), algorithm=algorithm, local_steps=4, rounds=1000)
         run.step()
-        run._learner.model.controls.fill_(1e155)
+        run._learner.model.sections["controls"].fill_(1e155)
         return run
 
     with pytest.raises(RunFailedError):

@@ -1,6 +1,5 @@
 """A coordinator that is stopped, killed or started again with other settings."""
 
-import os
 import signal
 import subprocess
 import sys
@@ -12,7 +11,6 @@ from harness import ROOT, ServerThread, wait_for
 from localsgd_common.errors import RunFailedError, SettingsError, StorageError
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.learner import CustomParts
-from localsgd_server.storage.history import History
 from support.sites import Site, final_model, state_of
 
 NAMES = ("alice", "bob", "carol")
@@ -52,44 +50,9 @@ def test_a_restart_in_each_round_changes_no_bit_and_repeats_no_step(tmp_path, se
     assert all(site.steps == dict.fromkeys(range(4), 3) for site in [*sites, slow])
 
 
-def coordinator_that_dies(directory, settings, lives):
-    """Be killed at one write to the folder: the first in the first life, then the next, and so on.
-
-    A checkpoint's flush counts twice, and the first time the file is left half written.
-    """
-    from forked import coordinator
-    from localsgd_server.storage import checkpoints
-
-    def dying(function, describe, before=lambda *_: None):
-        def call(*arguments):
-            if (point := describe(*arguments)) and point not in lives.read_text().splitlines():
-                before(*arguments)
-                with lives.open("a") as file:
-                    print(point, file=file)
-                os.kill(os.getpid(), signal.SIGKILL)
-            return function(*arguments)
-
-        return call
-
-    def file_of(descriptor):
-        return os.readlink(f"/proc/self/fd/{descriptor}").rpartition("/")[2]  # noqa: PTH115
-
-    def tear(descriptor):
-        os.pwrite(descriptor, b"torn", os.fstat(descriptor).st_size // 2)
-
-    flush = dying(checkpoints.flush_file, lambda fd: f"flush {file_of(fd)}")
-    checkpoints.flush_file = dying(flush, lambda fd: f"tear {file_of(fd)}", tear)
-    os.fsync = dying(os.fsync, lambda fd: "model" in file_of(fd) and "final model")
-    History.add_round = dying(History.add_round, lambda _, record: f"round {record.round}")
-    History.add_evaluation = dying(History.add_evaluation, lambda *_: "evaluation")
-    History.put_document = dying(
-        History.put_document, lambda _, name, __: name in ("settings", "layout", "ending") and name
-    )
-    coordinator(directory, settings)
-
-
 def test_a_kill_at_each_point_of_a_save_changes_no_bit(forks):
     from paced_run import PacedRun
+    from support.dying_coordinator import coordinator_that_dies
 
     settings = {"rounds": 2, "algorithm": "scaffold", "outer": "adam", "compression": "int8"}
     settings |= {"clients": 3, "clients_per_round": 2}
@@ -172,9 +135,13 @@ def test_a_pause_during_the_last_commit_does_not_hold_the_end(begin, monkeypatch
     server, (alice,) = begin(1, rounds=1)
     view = server.served.view
     save = view.coordinator.folder.checkpoints.save
-    monkeypatch.setattr(
-        view.coordinator.folder.checkpoints, "save", lambda *a: (view.pause(), save(*a))
-    )
+
+    def pause_and_save(*arguments):
+        with pytest.raises(SettingsError, match="training has ended"):
+            view.pause()
+        save(*arguments)
+
+    monkeypatch.setattr(view.coordinator.folder.checkpoints, "save", pause_and_save)
     alice.move(1)
     assert alice.take().plan.task == pb.Plan.FINISH
     alice.answer()

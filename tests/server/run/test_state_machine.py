@@ -120,7 +120,7 @@ class Run(RuleBasedStateMachine):
     @rule(name=names, times=st.integers(1, 3))
     def send_bad_updates(self, name, times):
         for _ in range(times):
-            if name in self.online:
+            if name in self.online and self.rounds.owes(name):
                 self.rounds.reject(name, "bad", self.now)
                 self.settle()
 

@@ -22,7 +22,7 @@ def stored(request, tmp_path):
 def test_the_run_folder_gives_its_status_and_its_model(stored, tmp_path):
     status = read_status(stored / "run")
     assert (status.state, status.round) == ("finished", STORED_ROUNDS)
-    assert export_model(stored / "run", tmp_path / "out") == STORED_ROUNDS
+    assert export_model(stored / "run", tmp_path / "out").round == STORED_ROUNDS
     exported = load_file(tmp_path / "out")
     assert sorted(exported) == ["frozen", "shared"]
     torch.testing.assert_close(exported, load_file(stored / "run/model.safetensors"))

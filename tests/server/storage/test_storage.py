@@ -105,6 +105,11 @@ DAMAGE = {
 }
 
 
+def checkpoint_of(server, round):
+    paths = (server.directory / "checkpoints").iterdir()
+    return next(path for path in paths if b'"round":"%d"' % round in path.read_bytes()[:4096])
+
+
 @pytest.fixture
 def stopped(begin):
     """A run that has committed four rounds, each of which added 1 to the model."""
@@ -119,8 +124,7 @@ def stopped(begin):
 @pytest.mark.parametrize("damage", DAMAGE)
 def test_a_damaged_checkpoint_is_reported_and_the_one_before_it_used(stopped, damage):
     server, alice = stopped
-    assert len(list((server.directory / "checkpoints").iterdir())) == 3
-    DAMAGE[damage](server.directory / "checkpoints" / "1.safetensors")
+    DAMAGE[damage](checkpoint_of(server, 4))
     server.start()
     assert "round 4 is damaged; using round 3" in server.events("storage")[0].message
     assert len(server.rounds()) == 3
@@ -135,7 +139,7 @@ def test_live_clients_follow_a_run_back_to_its_last_whole_checkpoint(tmp_path):
         for site in sites:
             site.held()
         server.stop()
-        DAMAGE["weights"](server.directory / "checkpoints" / "1.safetensors")
+        DAMAGE["weights"](checkpoint_of(server, 4))
         server.start()
         for site in sites:
             site.release()

@@ -191,7 +191,7 @@ def test_robust_aggregates_match_numpy_and_shrug_off_a_wild_client(
     values, examples = CHUNK_BYTES // 4 + 70_000, [10, 20, 30, 40, 50][:clients]
     changes = np.random.default_rng(0).normal(size=(clients, values))
     changes = (changes * np.array([1, 1e12, 2, 0.5, 1.5])[:clients, None]).astype(np.float32)
-    _, members = begin(clients, values, examples=examples, spool_mb=3, **settings)
+    _, members = begin(clients, values, examples=examples, spool_mb=3, guard=False, **settings)
     model = play(members, changes)
     np.testing.assert_allclose(model, reference(changes.astype(float), examples), atol=1e-4)
     assert abs(model).max() < 10

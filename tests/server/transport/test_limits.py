@@ -52,7 +52,7 @@ def test_a_site_is_told_the_value_and_the_limit(tmp_path):
 
 def test_zero_examples_and_a_broadcastable_shape_are_refused(begin, raw):
     server, members = begin(2)
-    assert "`examples` must be between 1" in refusal(raw(server, "zed", examples=0))
+    assert "`examples` is 0; it must be 1 to" in refusal(raw(server, "zed", examples=0))
     assert "`w` has shape (1, 8)" in refusal(raw(server, "zed", tensors=[spec(shape=[1, 8])]))
     assert (play(members, [1, 3]) == 2).all()
 
