@@ -36,6 +36,8 @@ class Site:
     device: str = ""
     admitted: bool = False
     """The run has begun with it, or taken it in since."""
+    is_new: bool = False
+    """It was taken in after the last commit, perhaps too late to be asked for the next round."""
     finished: bool = False
     """It has confirmed that it has the final model."""
 
@@ -118,6 +120,11 @@ class Roster:
             del self.sites[name]
             self.attendance.evaluators.discard(name)
 
+    def take_in(self, name: str) -> None:
+        """Admit a site to a run that has begun without it."""
+        self.admit([name])
+        self.sites[name].is_new = True
+
     def excuse(self, name: str, why: str) -> None:
         """List a site that was refused before it could join, so that the ending names it."""
         if name not in self.sites:
@@ -171,7 +178,7 @@ class Roster:
         """Enter a round that is being committed."""
         account, counted = self.attendance, set(turnout.counted)
         for name, site in self.sites.items():
-            before = account.absent.pop(name, None)
+            before, is_new, site.is_new = account.absent.pop(name, None), site.is_new, False
             if name in counted:
                 continue
             since = before.since if before else round
@@ -184,8 +191,10 @@ class Roster:
                 absence = before if before and never_joined else Absence(since=since, why=why)
             elif before and (before.rejected or not sampled):
                 absence = before
+            elif sampled or is_new:
+                continue
             else:
-                continue  # It was not sampled, or it joined while the round was open.
+                absence = Absence(since=since, why="it was away when the round began")
             account.absent[name] = absence
             account.missed[name] = account.missed.get(name, 0) + 1
         if not account.absent:

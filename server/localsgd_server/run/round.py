@@ -179,7 +179,7 @@ class RoundMachine:
         """A site has connected. It is `behind` if it is still busy with a round that has closed."""
         site = self.roster.join(name, now, instance, None if self.owes(name) else behind)
         if not site.admitted and self.phase is not Phase.GATHERING:
-            self.roster.admit([name])
+            self.roster.take_in(name)
         if site.restarted:
             self._rejections.pop(name, None)  # The new process may have been put right.
         self._await_if_due(name)
