@@ -118,8 +118,8 @@ def _facts(status: Status) -> dict[str, str | None]:
     if status.drift is not None:
         facts["drift"] = number(status.drift) + sites
     if status.heterogeneity is not None:
-        caveat = f" (a biased estimate){sites}" if status.heterogeneity_biased else ""
-        facts["heterogeneity"] = number(status.heterogeneity) + caveat
+        caveat = " (a biased estimate)" if status.heterogeneity_biased else ""
+        facts["heterogeneity"] = number(status.heterogeneity) + caveat + sites
     counts = Counter(client.state for client in status.clients).most_common()
     facts["clients"] = ", ".join(f"{count} {state}" for state, count in counts)
     return {**facts, "advice": status.advice}

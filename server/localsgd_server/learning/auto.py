@@ -40,13 +40,15 @@ class Strength(BaseModel):
     """The drift per local step in the last uncorrected round."""
     plain_rejected: int = 0
     """Sites that diverged in that round, which is not the correction's fault."""
+    finding: str | None = None
+    """What the last corrected round showed, which is why the strength stays as it is."""
 
     @property
     def gain(self) -> float:
         return CONTROL_GAIN if self.strength else 1.0
 
     def observe(self, record: RoundRecord, diverged: int) -> str | None:
-        drift = record.drift / max(1, record.local_steps)
+        drift, self.finding = record.drift / max(1, record.local_steps), None
         if self.rest:
             self.rest -= 1
             return None
@@ -66,10 +68,11 @@ class Strength(BaseModel):
         if ratio < HELPS_BELOW and self.strength < 1:
             self.strength = min(1.0, round(self.strength + 0.2, 3))
             return f"{self._share()}: {reason}"
+        self.finding = reason
         return None
 
     def give_up(self) -> str:
-        self.strength, self.rest = 0.0, 4 << self.failures
+        self.strength, self.rest, self.finding = 0.0, 4 << self.failures, None
         self.failures += 1
         return f"the correction for unlike data rests for {self.rest} rounds"
 
@@ -151,7 +154,10 @@ class Period(BaseModel):
             self.useful *= 4
             steps = round(min(most, 2 * self.steps))
             return self._change(steps, "the corrected sites hardly drift apart")
-        steps = max(1, round(min(most, math.sqrt(self.useful * self.cost))))
+        best = min(most, math.sqrt(self.useful * self.cost))
+        if 1 < best < 2 and self.steps <= 2:
+            return None  # Rounding would make noise look like a factor of two.
+        steps = max(1, round(best))
         if max(steps / self.steps, self.steps / steps) < (2 if record.round > 3 else 1.2):
             return None
         return self._change(steps, f"averaging takes as long as {self.cost:,.1f} steps")
@@ -165,7 +171,7 @@ class Period(BaseModel):
 
     def _change(self, steps: int, reason: str) -> str:
         self.steps, self.cancelling, self.together = steps, 0, 0
-        return f"sites take {steps:,} steps a round: {reason}"
+        return f"sites take {steps:,} step{'s' * (steps != 1)} a round: {reason}"
 
 
 class Tuner(BaseModel):
@@ -221,6 +227,8 @@ class Tuner(BaseModel):
             at_first["correction"] = "Steps are not corrected yet, while the drift is measured."
             at_first["outer"] = f"From the start, {self.outer.describe()}."
         sentences = {key: self.reasons.get(key, text) for key, text in at_first.items()}
+        if algorithm.tuned and (finding := self.correction.finding):
+            sentences["correction"] = f"{sentences['correction'].partition(':')[0]}: {finding}."
         if algorithm.tuned and algorithm.correction == "none":
             sentences["correction"] = "The sites' steps are not corrected: that needs a plain mean."
         return list(sentences.values())

@@ -69,7 +69,7 @@ function metricTiles({ metrics, metric, coverage, evaluation, best_round: best }
 function runTiles(status) {
   const { clients } = status;
   const count = (state) => clients.filter((client) => client.state === state).length;
-  const trouble = ABSENT_STATES.filter(count).map((state) => `${whole(count(state))} ${state}`);
+  const trouble = ABSENT_STATES.filter(count).map((state) => `${whole(count(state))} ${state === "left" ? "left the run" : state}`);
   const examples = clients.reduce((sum, client) => sum + client.examples, 0);
   const present = clients.length - absentSites(status).length;
   const sites = present < clients.length ? `${whole(present)} of ${whole(clients.length)}` : whole(present);
@@ -85,10 +85,9 @@ function runTiles(status) {
 function heterogeneityTile({ heterogeneity, heterogeneity_biased: biased, clients, round }) {
   const label = ["heterogeneity σ", element("sub", {}, "f"), "²"];
   if (heterogeneity === null) return tile(label, "–", []);
-  if (!biased) return tile(label, number(heterogeneity), ["from control variates"]);
   const absent = clients.filter((client) => client.last_round < round).map(({ name }) => name);
   const coverage = { sites: clients.length - absent.length, of: clients.length, absent };
-  return tile(label, number(heterogeneity), ["a biased estimate"], { coverage });
+  return tile(label, number(heterogeneity), [biased ? "a biased estimate" : "from control variates"], { coverage });
 }
 
 function tile(label, value, notes, { alarming = false, coverage } = {}) {
