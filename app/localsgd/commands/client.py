@@ -32,7 +32,10 @@ def client(
     ignore: Repeated = (),
     include: Repeated = (),
     categorical: Repeated = (),
+    person: Repeated = (),
+    one_row_each: Switch = False,
     dry_run: Switch = False,
+    json: Switch = False,
     out: Path | None = None,
     device: str = "auto",
     name: str | None = None,
@@ -57,7 +60,7 @@ def client(
     test_labels
         The labels of --test, if they are in a second file.
     holdout
-        The share of rows to score on and not train on, without --test.
+        The share of people to score on and not train on, without --test.
     target
         This site's name for the column to predict. Default: the coordinator's.
     ignore
@@ -66,8 +69,14 @@ def client(
         Columns to use although they look like identifiers or dates.
     categorical
         Columns whose values are categories, although they look like numbers or free text.
+    person
+        The column, or columns, that tell people apart. Default: judged from the table.
+    one_row_each
+        No person has two rows, whatever the table looks like.
     dry_run
-        Print the summary that would be sent, and stop. With --target, it needs no coordinator.
+        Show what would be sent and what stays, and stop. With --target, it needs no coordinator.
+    json
+        With --dry-run, print the summary exactly as it is sent.
     out
         Where to write this site's copy of the model. Default: NAME.safetensors, in --state-dir
         or here.
@@ -84,6 +93,7 @@ def client(
     json_logs
         Log one JSON object a line.
     """
+    from localsgd.dry_run import print_dry_run
     from localsgd.terminal import configure_logging, watch_client
     from localsgd_client.connection.endpoint import Endpoint
     from localsgd_client.nocode.agreement import Negotiation, summary_text
@@ -99,6 +109,10 @@ def client(
         raise SettingsError(f"--holdout is a share of the rows, such as 0.2, not {holdout:g}")
     if not coordinator and not dry_run:
         raise SettingsError("name this site's invite file: localsgd client FILE --data PATH")
+    if json and not dry_run:
+        raise SettingsError("--json goes with --dry-run; for logs as JSON, use --json-logs")
+    if person and one_row_each:
+        raise SettingsError("give either --person or --one-row-each")
     patience = DRY_RUN_SECONDS if dry_run else connect_timeout
     negotiation = None
     if coordinator:
@@ -109,7 +123,13 @@ def client(
     test_source = files.read(test, test_labels) if test else None
     if negotiation and not target and source.labels is None:
         target = _ask_target(negotiation, dry_run)
-    choices = ColumnChoices(split_names(ignore), split_names(include), split_names(categorical))
+    choices = ColumnChoices(
+        ignore=split_names(ignore),
+        include=split_names(include),
+        categorical=split_names(categorical),
+        person=split_names(person),
+        one_row_each=one_row_each,
+    )
     try:
         site = prepare_site(source, test_source, target, holdout, choices)
     except MissingTargetError as error:
@@ -119,8 +139,11 @@ def client(
         with contextlib.suppress(DataError, NetworkError):
             Negotiation(negotiation.endpoint, 0).agree(Summary())
         raise DataError(f"{negotiation.endpoint.name}: {error}") from None
-    if dry_run or not (negotiation and coordinator):
+    if json:
         print(summary_text(site.summary))
+        return
+    if dry_run or not (negotiation and coordinator):
+        print_dry_run(site)
         return
 
     from localsgd_client.nocode.participation import take_part

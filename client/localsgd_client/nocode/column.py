@@ -28,8 +28,11 @@ _NUMBER = {
 }
 _NUMBER_WITH_UNIT = r"^[(+\-<>~\p{Sc} ]*\p{Nd}[\p{Nd}.,'’ ]*\P{Nd}{0,6}$"
 _DATE_OR_TIME = (
-    r"^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}\b|\d\d?\.?[ -]\pL{3,9}\.?[ -]\d\d|\pL{3,9} \d\d?, \d{4}"
-    r"|\d\d?:\d\d)"
+    r"^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}(\b|t)|\d\d?\.?[ -]\pL{3,9}\.?[ -]\d\d|\pL{3,9} \d\d?, \d{4}"
+    r"|\d\d?\pL{3}(\d\d){1,2}\b|(19|20)\d\d[-/](0\d|1[0-2])$|\d\d?/(19|20)\d\d$"
+    r"|.*\PN(19|20)\d\d(\PN|$)|(19|20)\d\d\PN+\d\d?\d?(\PN|$)"  # A year and more, in any language.
+    r"|\PN{0,2}\pN{1,4}([^\pN\p{Latin}]{1,2}\pN\pN?){2}"
+    r"|([02-9]|\d\d):\d\d\b|1:\d\d[: ])"  # 1:80 is a titre.
 )
 _MARKS: tuple[DecimalMark, ...] = (".", ",")
 _FEW_VALUES = 20
@@ -132,6 +135,17 @@ class Column:
         return Labels(merged[codes], list(places), spellings)
 
     @cached_property
+    def comparable(self) -> Numbers:
+        """Numbers that are equal where the cells are, with NaN for missing. It never fails."""
+        if self.kind == "number":
+            with contextlib.suppress(DataError):
+                return self.numbers
+        if isinstance(self.cells, np.ndarray):
+            return self.cells
+        spellings = self._texts.dictionary_encode().indices.to_numpy()
+        return np.where(self._blank, np.nan, spellings)[self._distinct[0]]
+
+    @cached_property
     def kind(self) -> Literal["number", "text", "date"]:
         """What the cells are meant as. Numbers with a few stray words are meant as numbers."""
         if self._plain_numbers is not None:
@@ -140,7 +154,7 @@ class Column:
         numeric = self._fits["."] | self._fits[","]
         if numeric.all():
             return "number"
-        if counts[_matches(self._texts, _DATE_OR_TIME)].sum() > counts.sum() / 2:
+        if counts[_matches(self._texts, _DATE_OR_TIME) & ~numeric].sum() > counts.sum() / 2:
             return "date"
         few = np.count_nonzero(counts) <= _FEW_VALUES
         if counts[numeric].sum() > counts.sum() / 2:  # Unless they are 0, 1, 2 and "3+".
@@ -219,6 +233,10 @@ class Column:
         cell = str(self.cells[row])[:60]
         place = f"{self._origin}, column `{self.name}`, data row {row + 1}"
         return DataError(f"{place}: {cell!r} {problem}")
+
+
+def all_whole(numbers: Numbers) -> bool:
+    return bool((np.floor(numbers) == numbers).all())
 
 
 def _tidy(texts: pa.Array) -> pa.Array:

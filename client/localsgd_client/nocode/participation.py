@@ -40,6 +40,10 @@ def take_part(
     watch: Callable[[Run], AbstractContextManager[None]] = lambda _: contextlib.nullcontext(),
 ) -> Gain | None:
     """Write the final model to `out`. `coordinator` is the invite or address, as for `join`."""
+    if site.people_note:
+        _log.warning("%s", site.people_note)
+    for name, reason in site.withheld.items():
+        _log.warning("no value of `%s` is sent: %s", name, reason)
     card, recipe = negotiation.agree(site.summary)
     training, held_out = site.encode(card)
     _log.info(
@@ -55,8 +59,8 @@ def take_part(
             "other units, or a code such as 999 that --missing should name",
             trainer.extreme_rows,
         )
-    # A score on a handful of rows would tell the coordinator about each of them.
-    shares_scores = len(held_out) >= MIN_ROWS
+    # A score on a handful of people would tell the coordinator about each of them.
+    shares_scores = site.held_out.headcount >= MIN_ROWS
     with (
         join(
             coordinator,

@@ -1,7 +1,7 @@
 """A site's files, split into rows to train on and rows to hold out."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from localsgd_client.nocode.encoding import (
     encode_targets,
     warn_of_unknown_categories,
 )
+from localsgd_client.nocode.moments import MIN_NUMBERS
+from localsgd_client.nocode.people import People, people_by
+from localsgd_client.nocode.people_search import find_people
 from localsgd_client.nocode.source import Source
 from localsgd_client.nocode.summary import ColumnChoices, is_quantity, summarise
 from localsgd_common.errors import DataError
@@ -32,6 +35,11 @@ class Part:
     source: Source
     target: Column
     rows: Indices
+    people: People
+
+    @property
+    def headcount(self) -> int:
+        return self.people.count(self.rows)
 
 
 @dataclass(frozen=True)
@@ -45,9 +53,18 @@ class Examples:
 
 @dataclass(frozen=True)
 class SiteData:
+    """A site's rows, and what it says about them."""
+
     training: Part
     held_out: Part
     summary: Summary
+    withheld: dict[str, str]
+    """By column: why none of its values are sent, and how to release them."""
+
+    @property
+    def people_note(self) -> str | None:
+        """Say how rows were grouped into people, if they were."""
+        return _people_note(self.training)
 
     def encode(self, card: ModelCard) -> tuple[Examples, Examples]:
         """Return the training and the held-out examples."""
@@ -67,26 +84,51 @@ def prepare_site(
     data: Source, test: Source | None, target: str | None, holdout: float, choices: ColumnChoices
 ) -> SiteData:
     """Split and summarise. The same files always give the same split."""
-    training = _labelled(data, target)
+    training = _labelled(data, target, choices)
     if test:
-        held_out = _labelled(test, target)
+        held_out = _labelled(test, target, choices)
     else:
-        shuffled = np.random.default_rng(0).permutation(training.rows)
-        count = round(holdout * len(shuffled))
-        if holdout and count < MIN_ROWS:
-            _log.warning("%s has too few rows to hold some out, so all train", data.origin)
-            count = 0
-        held_out = Part(data, training.target, np.sort(shuffled[:count]))
-        training = Part(data, training.target, np.sort(shuffled[count:]))
-    if len(training.rows) < MIN_ROWS:
+        training, held_out = _split(training, holdout)
+    if training.headcount < MIN_ROWS:
+        note = _people_note(training)
+        found = f"{training.headcount} {'people' if training.people.likeliest else 'rows'}"
         raise DataError(
-            f"{data.origin} has {len(training.rows)} rows to train on, and a site needs "
-            f"{MIN_ROWS}: with fewer, its updates would give them away"
+            f"{data.origin} has {found} to train on, and a site needs {MIN_ROWS}: with fewer, its "
+            f"updates would give them away{f'. {note}' if note else ''}"
         )
-    return SiteData(training, held_out, summarise(data, training.target, training.rows, choices))
+    described = summarise(data, training.target, training.rows, training.people, choices)
+    return SiteData(training, held_out, *described)
 
 
-def _labelled(source: Source, name: str | None) -> Part:
+def _split(part: Part, holdout: float) -> tuple[Part, Part]:
+    """Hold out a share of the people, each with all their rows."""
+    persons = part.people.of(part.rows)
+    shuffled = np.random.default_rng(0).permutation(np.flatnonzero(np.bincount(persons)))
+    count = round(holdout * len(shuffled))
+    if part.people.likeliest:  # Leave enough for the means that the model is scaled by.
+        count = min(count, max(0, len(shuffled) - MIN_NUMBERS))
+    held = np.isin(persons, shuffled[:count], kind="table")
+    if holdout and held.sum() < MIN_ROWS:
+        _log.warning("%s has too few people to hold some out, so all train", part.source.origin)
+        held[:] = False
+    return replace(part, rows=part.rows[~held]), replace(part, rows=part.rows[held])
+
+
+def _people_note(part: Part) -> str | None:
+    people = part.people
+    if people.likeliest and part.headcount < len(part.rows):
+        note = f"Rows that agree in {people.likeliest.names} count as one person's"
+    elif doubts := [each.names for each in people.possible if each.groups.typical_size > 1]:
+        note = (
+            f"Rows that agree in {' or in '.join(doubts)} may be one person's, "
+            f"so a value is sent only if {MIN_ROWS} such groups share it"
+        )
+    else:
+        return None
+    return f"{note}. If that is wrong, name the right column with --person, or use --one-row-each"
+
+
+def _labelled(source: Source, name: str | None, choices: ColumnChoices) -> Part:
     target = source.labels
     if target is None:
         target = _target_column(source, name)
@@ -100,7 +142,16 @@ def _labelled(source: Source, name: str | None) -> Part:
         _log.warning(
             "%s: %d rows have no `%s` and are left out", source.origin, lacking, target.name
         )
-    return Part(source, target, np.flatnonzero(filled))
+    return Part(source, target, np.flatnonzero(filled), _people(source, target, choices))
+
+
+def _people(source: Source, target: Column, choices: ColumnChoices) -> People:
+    if choices.one_row_each:
+        return People()
+    if choices.person:
+        return people_by([source.require(name) for name in choices.person])
+    keys = map(column_key, choices.include + choices.categorical)
+    return find_people(source, target, {source.columns[k] for k in keys if k in source.columns})
 
 
 def _target_column(source: Source, name: str | None) -> Column:
@@ -134,4 +185,4 @@ def _of_known_classes(part: Part, card: ModelCard) -> Part:
     if unknown.mean() > 0.5:
         raise DataError(problem)
     _log.warning("%s; they are left out", problem)
-    return Part(part.source, part.target, part.rows[~unknown])
+    return replace(part, rows=part.rows[~unknown])

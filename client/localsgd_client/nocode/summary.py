@@ -1,14 +1,16 @@
-"""What a site says about its data. Nothing here may reveal the value of a single row."""
+"""What a site says about its data. Nothing here may reveal the value of a single person."""
 
-import logging
 import math
 import re
 from dataclasses import dataclass
 
 import numpy as np
 
-from localsgd_client.nocode.column import Column, Indices, Numbers
+from localsgd_client.nocode.column import Column, Indices
+from localsgd_client.nocode.identifiers import could_number_people, reason_to_withhold
 from localsgd_client.nocode.images import ImageFiles, Images
+from localsgd_client.nocode.moments import coarse_count, moments, rounded
+from localsgd_client.nocode.people import People
 from localsgd_client.nocode.source import Source, check_size
 from localsgd_common.errors import DataError
 from localsgd_common.nocode.schema import (
@@ -18,32 +20,16 @@ from localsgd_common.nocode.schema import (
     MIN_ROWS,
     ColumnSummary,
     ImageSummary,
-    Moments,
     Summary,
     column_key,
     value_key,
 )
 
-MIN_NUMBERS = 2 * MIN_ROWS
-"""Fewer numbers than this have no mean that leaves the site."""
 _MAX_CATEGORIES = 100
 _MAX_NUMBERED_CLASSES = 20
 _MAX_CATEGORY_LENGTH = 60
 _IMAGE_SAMPLE = 256
-
-_PERSON = "(patient|subject|participant|customer|client|user|person|employee|record|case|account)"
-_PRIVATE_NAME = re.compile(
-    r"(.*_)?(id|identifier|uuid|guid|mrn|ssn|e_?mail|(tele)?phone|address"
-    r"|surname|(first|last|full|given|family)_?name|notes?|comments?|remarks?)"
-    r"|id_.*|name|index|row|unnamed:_\d+"
-    rf"|(phone|social_security|passport|serial)_?(number|no)|{_PERSON}_?(id|name|no|nr|number|code)"
-    r"|patient|participant|user|customer"
-)
-# A spreadsheet may have turned the dates into serial numbers.
-_DATE_NAME = re.compile(r"(?!.*_to_date$)(.*_)?(date|datetime|timestamp|dob|birthdate)|date_.*")
 _PRIVATE_VALUE = re.compile(r"\S@\S+\.\w|\d{6}|\d{3}[- ]\d{2,3}[- ]\d{4}")
-
-_log = logging.getLogger("localsgd")
 
 
 @dataclass(frozen=True)
@@ -53,18 +39,27 @@ class ColumnChoices:
     ignore: tuple[str, ...] = ()
     include: tuple[str, ...] = ()
     categorical: tuple[str, ...] = ()
+    person: tuple[str, ...] = ()
+    """The columns that tell people apart, in place of a search for them."""
+    one_row_each: bool = False
+    """Whether the user vouches that no person has two rows."""
 
 
-def summarise(source: Source, target: Column, rows: Indices, choices: ColumnChoices) -> Summary:
-    """Describe the training `rows`."""
+def _chosen(source: Source, target: Column, names: tuple[str, ...]) -> set[Column]:
+    """Find the named columns. The target may be kept apart from the others."""
+    own = column_key(target.name)
+    return {target if column_key(name) == own else source.require(name) for name in names}
 
-    def named(names: tuple[str, ...]) -> set[Column]:
-        own = column_key(target.name)
-        return {target if column_key(name) == own else source.require(name) for name in names}
 
-    ignored, categorical = named(choices.ignore), named(choices.categorical)
-    vouched = named(choices.include) | categorical
-    columns = []
+def summarise(
+    source: Source, target: Column, rows: Indices, people: People, choices: ColumnChoices
+) -> tuple[Summary, dict[str, str]]:
+    """Describe the training `rows`. Also say, by column, why all its values stay and the remedy."""
+    ignored = _chosen(source, target, choices.ignore)
+    categorical = _chosen(source, target, choices.categorical)
+    vouched = _chosen(source, target, choices.include) | categorical
+    first_rows = people.first_rows(np.arange(source.rows))
+    columns, reasons = [], {}
     for column in () if source.images else source.columns.values():
         if column is target or column in ignored:
             continue
@@ -75,79 +70,95 @@ def summarise(source: Source, target: Column, rows: Indices, choices: ColumnChoi
                 f"{source.origin}: the column name `{column.name[:40]}...` is longer than "
                 f"{MAX_TEXT} characters"
             )
-        if column not in vouched and (reason := _reason_to_withhold(column)):
-            _log.warning(
-                "`%s` looks like %s, so it stays here and the model leaves it out; "
-                "--include overrides that",
-                column.name,
-                reason,
-            )
+        if column not in vouched and (reason := _reason(column, people, first_rows)):
+            reasons[column.name] = f"it looks like {reason}; if it is not, use --include"
             columns.append(ColumnSummary(name=column.name, kind="withheld"))
+        elif column.kind == "number" and column not in categorical:
+            columns.append(_describe_numbers(column, rows, people))
         else:
-            columns.append(_describe(column, rows, column in categorical, column in vouched))
-    return Summary(
+            values, share = _common_values(column, rows, people)
+            if reason := _reason_to_keep_text(column, values, share, people, column in vouched):
+                reasons[column.name], values = reason, ()
+            values = _within_limits(column, values)
+            columns.append(ColumnSummary(name=column.name, kind="text", values=values))
+    may_be_classes = target in categorical or source.labels is not None
+    summary = Summary(
         rows=len(rows),
-        target=_describe_target(target, rows, target in categorical or source.labels is not None),
+        # An outcome often follows from a category, which must not make its classes look rare.
+        target=_describe_target(target, rows, people.without_doubts(), may_be_classes),
         columns=tuple(sorted(columns, key=lambda column: column_key(column.name))),
         sparse=source.sparse,
         images=_describe_images(source, source.images, rows) if source.images else None,
     )
+    return summary, reasons
 
 
-def _reason_to_withhold(column: Column) -> str | None:
-    key = column_key(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", column.name))  # PatientID is two words.
-    if _PRIVATE_NAME.fullmatch(key):
-        return "an identifier or a personal note"
-    if column.kind == "date" or _DATE_NAME.fullmatch(key):
-        return "a date"
-    if column.kind == "number" and len(column) >= 20:
-        numbers = column.numbers
-        if (np.diff(numbers) == 1).all():
-            return "a row number"
-        low, high = numbers.min(), numbers.max()
-        same_length = low >= 1e8 and int(math.log10(low)) == int(math.log10(high))
-        if same_length and not (numbers % 1).any() and (numbers % 10).any():
-            return "an identifier"
+def _reason(column: Column, people: People, first_rows: Indices) -> str | None:
+    """Say what the column looks like, if the model should do without it."""
+    own = people.grouping_by(column)
+    if own and own.signs == np.inf:
+        return "an identifier"
+    if own is None or column.kind != "number":
+        return reason_to_withhold(column, first_rows)
+    numbers = column.comparable[own.groups.firsts]
+    # Survey weights repeat a little too, but are neither close together nor mostly repeated.
+    marks_people = (
+        own.signs > 1 or own.groups.typical_size > 1 or np.ptp(numbers) < 10 * len(numbers)
+    )
+    # Visit numbers have equally many rows each, and a file may be sorted by them.
+    mere_doubt = people.likeliest not in (None, own) and own.signs <= 1 and own.groups.even
+    if marks_people and not mere_doubt and could_number_people(numbers):
+        return "an identifier"
+    return reason_to_withhold(column, np.arange(len(column)))
+
+
+def _describe_numbers(column: Column, rows: Indices, people: People) -> ColumnSummary:
+    numbers = column.numbers[rows]
+    filled = ~np.isnan(numbers)
+    if people.count(having := rows[filled]) < MIN_ROWS:
+        return ColumnSummary(name=column.name, kind="empty")
+    return ColumnSummary(
+        name=column.name,
+        kind="number",
+        present=coarse_count(filled, rows, people),
+        moments=moments(numbers[filled], having, people),
+    )
+
+
+def _reason_to_keep_text(
+    column: Column, values: tuple[str, ...], share: float, people: People, vouched: bool
+) -> str | None:
+    own = people.grouping_by(column)
+    if own and not values and own.groups.typical_size > 1:
+        remedy = "--person or --one-row-each" if own.signs else "--categorical"
+        return f"each value may be one person's; if not, use {remedy}"
+    if vouched or not column.labels.keys:
+        return None
+    if share < 0.5:
+        return f"most values belong to fewer than {MIN_ROWS} people; --categorical sends the others"
+    if len(values) > _MAX_CATEGORIES or any(
+        len(value) > _MAX_CATEGORY_LENGTH or _PRIVATE_VALUE.search(value) for value in values
+    ):
+        return "it looks like free text or identifiers; if it is not, use --categorical"
     return None
 
 
-def _describe(column: Column, rows: Indices, categorical: bool, vouched: bool) -> ColumnSummary:
-    if column.kind == "number" and not categorical:
-        numbers = column.numbers[rows]
-        numbers = numbers[~np.isnan(numbers)]
-        if not len(numbers):
-            return ColumnSummary(name=column.name, kind="empty")
-        return ColumnSummary(
-            name=column.name, kind="number", present=len(numbers), moments=moments(numbers)
-        )
-    values, share = _common_values(column, rows)
-    if not vouched and (
-        share < 0.5
-        or len(values) > _MAX_CATEGORIES
-        or any(len(v) > _MAX_CATEGORY_LENGTH or _PRIVATE_VALUE.search(v) for v in values)
-    ):
-        _log.warning(
-            "`%s` looks like free text or identifiers, so none of its values are sent; "
-            "--categorical overrides that",
-            column.name,
-        )
-        values = ()
-    return ColumnSummary(name=column.name, kind="text", values=_within_limits(column, values))
-
-
-def _describe_target(target: Column, rows: Indices, may_be_classes: bool) -> ColumnSummary:
+def _describe_target(
+    target: Column, rows: Indices, people: People, may_be_classes: bool
+) -> ColumnSummary:
     name = target.name[:MAX_TEXT]
     if not is_quantity(target):
-        values, share = _common_values(target, rows)
+        values, share = _common_values(target, rows, people)
         sent = _within_limits(target, values if share >= 0.5 else ())
         return ColumnSummary(name=name, kind="text", values=sent)
     numbers = target.numbers[rows]
     classes = None
     if len(np.unique(numbers)) <= (MAX_VALUES if may_be_classes else _MAX_NUMBERED_CLASSES):
-        values, share = _common_values(target, rows)
+        values, share = _common_values(target, rows, people)
         classes = values if share >= 0.5 else None
+    spread = moments(numbers, rows, people)
     return ColumnSummary(
-        name=name, kind="number", present=len(rows), moments=moments(numbers), values=classes
+        name=name, kind="number", present=len(rows), moments=spread, values=classes
     )
 
 
@@ -156,12 +167,13 @@ def is_quantity(target: Column) -> bool:
     return target.kind == "number" and not np.isnan(target.numbers).all()
 
 
-def _common_values(column: Column, rows: Indices) -> tuple[tuple[str, ...], float]:
-    """Return the values that enough rows share, and the share of filled cells that they cover."""
+def _common_values(column: Column, rows: Indices, people: People) -> tuple[tuple[str, ...], float]:
+    """Return the values that enough people share, and the share of filled cells that they cover."""
     labels = column.labels
+    rows = rows[labels.codes[rows] >= 0]
     codes = labels.codes[rows]
-    counts = np.bincount(codes[codes >= 0], minlength=len(labels.keys))
-    common = np.flatnonzero(counts >= MIN_ROWS)
+    counts = np.bincount(codes)
+    common = np.flatnonzero(people.sharing(codes, rows) >= MIN_ROWS)
     values = sorted((labels.spellings[code] for code in common), key=value_key)
     return tuple(values), counts[common].sum() / max(1, counts.sum())
 
@@ -175,32 +187,11 @@ def _within_limits(column: Column, values: tuple[str, ...]) -> tuple[str, ...]:
     return values
 
 
-def moments(numbers: Numbers) -> Moments | None:
-    """Return a mean and deviation that are good enough to scale by and too coarse to invert."""
-    if len(numbers) < MIN_NUMBERS:
-        return None
-    # One extreme row would dominate both statistics, and could be read back from them.
-    trim = min(MIN_ROWS - 1, len(numbers) // MIN_NUMBERS)
-    places = [trim, len(numbers) // 2, len(numbers) - 1 - trim]
-    low, median, high = np.partition(numbers, places)[places]
-    kept = numbers[(numbers >= low) & (numbers <= high)]
-    whole = not (kept % 1).any()
-    usual = np.count_nonzero(kept == median)
-    if len(kept) - usual < MIN_ROWS:  # So could the few rows of a column that is nearly constant.
-        return Moments(mean=median, deviation=0, whole=whole) if usual >= MIN_ROWS else None
-    return _rounded(float(kept.mean()), float(kept.std()), whole)
-
-
-def _rounded(mean: float, deviation: float, whole: bool) -> Moments:
-    digits = 1 - math.floor(math.log10(deviation or 1))
-    return Moments(mean=round(mean, digits), deviation=round(deviation, digits), whole=whole)
-
-
 def _describe_images(source: Source, images: Images, rows: Indices) -> ImageSummary:
     shape = images.shape
     if math.prod(shape) > MAX_INPUTS:
         raise DataError(f"{source.origin}: an image may hold at most {MAX_INPUTS:,} numbers")
     check_size(source.origin, source.rows, math.prod(shape), table=False)
     pixels = images.load(shape, rows[:: len(rows) // _IMAGE_SAMPLE + 1])
-    spread = _rounded(float(pixels.mean()), float(pixels.std()), whole=False)
+    spread = rounded(float(pixels.mean()), float(pixels.std()), whole=False)
     return ImageSummary(shape=shape, resizable=isinstance(images, ImageFiles), moments=spread)

@@ -11,7 +11,7 @@ CARD_DOCUMENT = "model_card"
 CARD_METADATA_KEY = "localsgd.model_card"
 
 MIN_ROWS = 5
-"""A value leaves a site only if at least this many of its rows share it."""
+"""A value leaves a site only if at least this many of its people share it."""
 MAX_COLUMNS = 20_000
 MAX_VALUES = 1_000
 """Categories of one column, or classes."""
@@ -69,7 +69,7 @@ class ColumnSummary(_Document):
     name: Text
     kind: Literal["number", "text", "withheld", "empty"]
     present: Count | None = None
-    """Rows that have a number here."""
+    """Rows that have a number here, roughly: the others are counted in steps of five people."""
     moments: Moments | None = None
     values: Values | None = None
     """Common categories or classes, in alphabetical order and without counts."""

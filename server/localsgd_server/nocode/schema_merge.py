@@ -163,7 +163,7 @@ def merge(summaries: Mapping[str, Summary], settings: Settings) -> ModelCard:
     scaling = _pool((target.present, target.moments) for target in targets)
     if task == "classification" and len(classes) < 2:
         raise DataError(
-            f"the target `{name}` has fewer than two classes with {MIN_ROWS} rows at one site. "
+            f"the target `{name}` has fewer than two classes with {MIN_ROWS} people at one site. "
             "If it is a quantity, start the coordinator with `--model linear`; if it has over 20 "
             f"numbered classes, start each site with `--categorical {name}`"
         )
@@ -181,7 +181,7 @@ def merge(summaries: Mapping[str, Summary], settings: Settings) -> ModelCard:
     if not features and not images:
         raise DataError(
             f"the sites share no usable column besides `{name}`: check that their column names "
-            f"match, and that one of them has at least {2 * MIN_ROWS} training rows"
+            f"match, and that one of them has at least {2 * MIN_ROWS} people to train on"
         )
     simplest: ModelName = "logistic" if classes else "linear"
     card = ModelCard(

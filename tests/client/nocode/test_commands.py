@@ -37,7 +37,7 @@ def test_from_files_to_predictions(tmp_path, monkeypatch):
     (wrong := tmp_path / "wrong.csv").write_text("Ann Lee,Bern,yes\n" * 9)
     with ServerThread(tmp_path / "run", insecure=False, target="better", rounds=5) as server:
         alice, bob = server.invite("alice"), server.invite("bob")
-        dry = cli("client", alice, "--data", plain, "--dry-run")
+        dry = cli("client", alice, "--data", plain, "--dry-run", "--json")
         assert (dry.returncode, received) == (0, {})
 
         refused = cli("client", bob, "--data", wrong)

@@ -1,0 +1,68 @@
+"""What `localsgd client --dry-run` shows: all that a site would send, beside what stays."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from localsgd.wording import printable
+from localsgd_client.nocode.site import SiteData
+from localsgd_common.nocode.schema import MIN_ROWS, ColumnSummary, Moments, number_text
+
+
+def print_dry_run(site: SiteData) -> None:
+    summary, source = site.summary, site.training.source
+    table = Table(box=box.MARKDOWN, show_edge=False)
+    for heading in ("Column", "Sent", "Stays here"):
+        table.add_column(heading, overflow="fold")
+
+    def add(*cells: str) -> None:
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+
+    if target := summary.target:
+        add(f"{target.name} (to predict)", _sent(target), _stays(target))
+    if images := summary.images:
+        shape = " x ".join(map(str, images.shape))
+        add("(images)", f"shape {shape}; {_spread(images.moments)}", "the images and file names")
+    described = {column.name: column for column in summary.columns}
+    for own in () if summary.images else source.columns.values():
+        if column := described.get(own.name):
+            reason = site.withheld.get(own.name)
+            add(own.name, _sent(column), f"all values: {reason}" if reason else _stays(column))
+        elif own is not site.training.target:
+            add(own.name, "nothing", "the name and all values")
+
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(printable(f"Nothing has been sent from {source.origin}."), soft_wrap=True)
+    console.print(f"Before training, it would send the row count {summary.rows:,}, and this:\n")
+    console.print(table)
+    training, held_out = site.training, site.held_out
+    console.print(
+        f"\n{training.headcount:,} people train, with {len(training.rows):,} rows; "
+        f"{held_out.headcount:,} are held out, with {len(held_out.rows):,}."
+    )
+    console.print(printable(f"{site.people_note or 'Each row counts as one person'}."))
+    scores = ", and scores on the held-out rows" if held_out.headcount >= MIN_ROWS else ""
+    console.print(f"During training it would send model updates and its mean loss{scores}.")
+
+
+def _sent(column: ColumnSummary) -> str:
+    parts = []
+    if column.present is not None:
+        whole = "whole " if column.moments and column.moments.whole else ""
+        parts.append(f"about {column.present:,} {whole}numbers")
+    if column.moments:
+        parts.append(_spread(column.moments))
+    if column.values:
+        parts.append("the values " + ", ".join(f'"{value}"' for value in column.values))
+    return "; ".join(parts) or "the name only"
+
+
+def _spread(moments: Moments) -> str:
+    return f"mean {number_text(moments.mean)}, deviation {number_text(moments.deviation)}"
+
+
+def _stays(column: ColumnSummary) -> str:
+    if column.values:
+        return f"exact counts, and values of under {MIN_ROWS} people"
+    return "each person's value" if column.moments else "all values: too few people have them"

@@ -1,0 +1,115 @@
+"""The people behind a table's rows, so that a site can count them and hold them out whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from localsgd_client.nocode.column import Column, Indices, Mask, Numbers
+from localsgd_client.nocode.groups import Groups
+from localsgd_common.nocode.schema import MIN_ROWS
+
+FEW_ROWS = 50
+"""A group of up to this many rows is the size of a person."""
+RARE_ROWS = (MIN_ROWS - 1) * FEW_ROWS
+"""A value with up to this many rows could belong to too few people."""
+_UNLIKELY = 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Grouping:
+    """Rows that agree in `key`, and so may be one person's."""
+
+    key: tuple[Column, ...]
+    groups: Groups
+    signs: float
+    """How many things point to people, besides the groups' number and size."""
+
+    @property
+    def names(self) -> str:
+        return ", ".join(f"`{column.name}`" for column in self.key)
+
+
+@dataclass(frozen=True)
+class People:
+    """The people of a table. Without any grouping, each row is one."""
+
+    likeliest: Grouping | None = None
+    """What rows are held out by."""
+    possible: tuple[Grouping, ...] = ()
+    """All groupings, the likeliest included. A value must be common under each of them."""
+    varied: tuple[tuple[Column, float], ...] = ()
+    """Columns such as age, each with the small chance that two rows agree in it."""
+
+    def of(self, rows: Indices) -> Indices:
+        """Number the person of each row."""
+        return self.likeliest.groups.completed[rows] if self.likeliest else rows
+
+    def count(self, rows: Indices) -> int:
+        return int(np.count_nonzero(np.bincount(self.of(rows)))) if self.likeliest else len(rows)
+
+    def first_rows(self, rows: Indices) -> Indices:
+        """Return each person's first row, in the file's order."""
+        if not self.likeliest:
+            return rows
+        return rows[np.sort(np.unique(self.of(rows), return_index=True)[1])]
+
+    def sharing(self, codes: Indices, rows: Indices) -> Indices:
+        """Count the people who have each code, given the codes of `rows`."""
+        counts = np.bincount(codes)
+        for grouping in self.possible:
+            groups = grouping.groups
+            # A row whose key was left blank may be anyone's, unless blank is the rule.
+            persons = (
+                groups.codes + 1 if groups.sizes.sum() > len(groups.codes) / 2 else groups.completed
+            )
+            counts = np.minimum(counts, _distinct(persons[rows], codes, len(counts)))
+        return np.minimum(counts, self._sharing_by_likeness(codes, rows, counts >= MIN_ROWS))
+
+    def _sharing_by_likeness(self, codes: Indices, rows: Indices, common: Mask) -> Indices:
+        """Bound the people of each rare code: ten rows with one age are likely one person's."""
+        counts = np.bincount(codes)
+        rare = (common & (counts <= RARE_ROWS))[codes]
+        for column, chance in self.varied if rare.any() else ():
+            values = Groups.of(column.comparable[rows[rare]]).codes
+            filled = codes[rare][values >= 0]
+            different = _distinct(values[values >= 0], filled, len(counts))
+            repeats = np.bincount(filled, minlength=len(counts)) - different
+            alike = np.minimum(different * chance, 1) ** repeats < _UNLIKELY
+            if (alike & (different < MIN_ROWS)).any() and not _follows(
+                column.comparable[rows], codes
+            ):
+                counts = np.where(alike, np.minimum(counts, different), counts)
+        return counts
+
+    def grouping_by(self, column: Column) -> Grouping | None:
+        """Return the grouping that this column makes by itself, if there is one."""
+        return next((each for each in self.possible if each.key == (column,)), None)
+
+    def without_doubts(self) -> "People":
+        return People(self.likeliest, (self.likeliest,) if self.likeliest else ())
+
+
+def _distinct(values: Indices, codes: Indices, size: int) -> Indices:
+    """Count the different values that go with each code below `size`."""
+    pairs = pa.array(values * size + codes).unique().to_numpy()
+    return np.bincount(pairs % max(1, size), minlength=size)
+
+
+def _follows(values: Numbers, codes: Indices) -> bool:
+    """Whether the values follow from all codes, common ones too, as a county does from a town."""
+    first, second = Groups(codes).pairs()
+    return bool(np.mean(np.abs(values[first] - values[second]) > 0) < 0.05)
+
+
+def people_by(key: Sequence[Column]) -> People:
+    """Take the user's word for the columns that tell people apart."""
+    groups = Groups.of(key[0].comparable)
+    if groups.are_headings:
+        groups = groups.filled_down()
+    else:
+        for column in key[1:]:
+            groups = groups.split_by(Groups.of(column.comparable))
+    grouping = Grouping(tuple(key), groups, np.inf)
+    return People(grouping, (grouping,))

@@ -1,0 +1,251 @@
+"""Which rows of a table may belong to one person, judged by its structure.
+
+A person's rows repeat that person's number, name or birth date. So a column may tell people apart
+if other columns stay the same within its values, if each value's rows lie together, or if it has
+many values with few rows each. Without such a column, people show as stretches of rows in which
+several columns stay the same, or as combinations of values that recur far too often for chance.
+
+The structure cannot prove any of this, so every such grouping is kept, and a value counts as
+shared by as many people as the strictest of them allows.
+"""
+
+from collections.abc import Iterator
+from functools import cache, cached_property
+
+import numpy as np
+
+from localsgd_client.nocode.column import Column, Mask, Numbers
+from localsgd_client.nocode.groups import Constancy, Groups
+from localsgd_client.nocode.identifiers import are_serial_codes, could_number_people, names_a_person
+from localsgd_client.nocode.people import FEW_ROWS, RARE_ROWS, Grouping, People
+from localsgd_client.nocode.source import Source
+
+_SEVERAL_GROUPS, _MANY_GROUPS = 4, 7  # Effective counts: people's rows are rarely even.
+_CROWD = 25
+"""So many groups are better taken for people than for categories, even on weak evidence."""
+_CONSTANT = 0.95  # Real files have typing errors.
+_MAX_NUMBER_COLUMNS = 100
+_MAX_TEXT_COLUMNS = 300
+_SCREENED_ROWS = 20_000
+_STARTS = 3
+_LONGEST_KEY = 8
+
+
+def find_people(source: Source, target: Column, vouched: set[Column]) -> People:
+    """Search all columns, ignored ones too. `vouched` ones are not suspected for size alone."""
+    columns = [column for column in source.columns.values() if column is not target]
+    if source.images or source.sparse or not columns:
+        return People()
+    search = _Search(columns, vouched)
+    found: dict[bytes, Grouping] = {}
+    for grouping in sorted(search.groupings(), key=lambda each: -each.signs):
+        # Groups are numbered as they first appear, so equal groupings have equal codes.
+        found.setdefault(grouping.groups.codes.tobytes(), grouping)
+    possible = tuple(found.values())
+    if not (likely := [grouping for grouping in possible if _is_likely(grouping)]):
+        return People(None, possible, search.varied())
+    best = likely[0]
+    around = [each for each in possible if best.groups.lie_within(each.groups)]
+    if best.signs >= 2 and best.groups.effective_count >= _CROWD:
+        # Once the people are plain to see, a drug that changes between their rows is no person.
+        possible = tuple(
+            each
+            for each in possible
+            if each.signs or each.groups.count > best.groups.count or each in around
+        )
+    # Admissions lie within patients, and it is the patients who must be held out whole. Nearly
+    # as many groups are not another level, but people who share a birthday.
+    wider = [
+        each
+        for each in around
+        if each.signs > 1
+        and each in likely
+        and each.groups.count < 0.7 * best.groups.count
+        and each.groups.typical_size <= RARE_ROWS
+    ]
+    likeliest = min(wider, key=lambda each: each.groups.count, default=best)
+    return People(likeliest, possible, search.varied())
+
+
+def _is_likely(grouping: Grouping) -> bool:
+    """Whether to hold rows out by it. Few groups and large groups each call for another sign."""
+    groups = grouping.groups
+    few, large = groups.effective_count < _CROWD, groups.typical_size > FEW_ROWS
+    return grouping.signs >= 2 * few + large
+
+
+class _Search:
+    """One table's columns, and the ways in which people show in them."""
+
+    def __init__(self, columns: list[Column], vouched: set[Column]) -> None:
+        # Wide tables begin with what describes the person.
+        texts = [column for column in columns if column.kind != "number"][:_MAX_TEXT_COLUMNS]
+        numbers = [column for column in columns if column.kind == "number"][:_MAX_NUMBER_COLUMNS]
+        searched = {*texts, *numbers}
+        self._columns = [c for c in columns if c in searched or names_a_person(c.name)]
+        self._vouched = vouched
+        self._constancy = Constancy(self._columns)
+        self._groups = cache(lambda index: Groups.of(self._columns[index].comparable))
+
+    def groupings(self) -> Iterator[Grouping]:
+        worthwhile = [index for index in range(len(self._columns)) if self._worth_grouping(index)]
+        repeating = [index for index in worthwhile if self._groups(index).repeated]
+        alone = [grouping for index in repeating if (grouping := self._alone(index))]
+        yield from alone
+        yield from self._headed_blocks()
+        if any(grouping.signs > 2 for grouping in alone):
+            return
+        # A column that runs on by itself says little, if others do so together.
+        stretches = list(self._stretches())
+        yield from [each for each in stretches if each.signs] or stretches
+        starts = sorted(repeating, key=lambda index: -self._promise(index))[:_STARTS]
+        yield from filter(None, map(self._together, starts))
+
+    def varied(self) -> tuple[tuple[Column, float], ...]:
+        """Return the columns in which two rows are seldom equal by chance, and that chance."""
+        chances = zip(self._columns, self._constancy.chance.tolist(), strict=True)
+        return tuple((column, chance) for column, chance in chances if chance < 0.1)
+
+    def _worth_grouping(self, index: int) -> bool:
+        """Spare a large table the grouping of measurements that a sample shows to be no key."""
+        column = self._columns[index]
+        if len(column) <= _SCREENED_ROWS or column.kind != "number" or names_a_person(column.name):
+            return True
+        rows = np.random.default_rng(0).choice(len(column), _SCREENED_ROWS, replace=False)
+        first, second = Groups.of(column.comparable[rows]).pairs()
+        constancy = self._constancy.within((rows[first], rows[second]))
+        constancy[index] = 0
+        return bool(constancy.max() > 0.3 or self._runs_on[index] > 0.3)
+
+    def _alone(self, index: int) -> Grouping | None:
+        """Return the column's groups, if they could be people."""
+        column, groups = self._columns[index], self._groups(index)
+        if names_a_person(column.name):
+            return Grouping((column,), groups, np.inf)
+        constant = self._constancy.within(groups.pairs()) >= _CONSTANT
+        traits = [
+            each for each in np.flatnonzero(constant & ~self._follows(index)) if each != index
+        ]
+        # A table may be sorted by age, or have equally many rows for each year.
+        labels = column.kind != "number" or could_number_people(column.comparable[groups.firsts])
+        contiguous = labels and self._runs_on[index] > 0 and groups.contiguous
+        signs = len(traits) + int(contiguous)
+        small = groups.typical_size <= FEW_ROWS
+        if groups.effective_count < (_SEVERAL_GROUPS if small else _MANY_GROUPS):
+            # As few as the arms of a trial, which have a code and a label too, but no birthday.
+            dated = any(self._columns[each].kind == "date" for each in traits)
+            suspect = len(traits) >= 2 and (dated or (small and groups.count > 2))
+        elif small:
+            suspect = signs > 0 or (labels and self._could_be_people(column, groups))
+        else:
+            # A trait that many groups share, such as sex, is more than the category's own code.
+            shared = any(2 * self._groups(each).count < groups.count for each in traits)
+            suspect = (
+                len(traits) >= 2 or contiguous or (shared and groups.typical_size <= RARE_ROWS)
+            )
+            suspect |= column not in self._vouched and are_serial_codes(column)
+        return Grouping((column,), groups, signs) if suspect else None
+
+    def _could_be_people(self, column: Column, groups: Groups) -> bool:
+        """Whether small groups are suspect for their number alone."""
+        many = groups.effective_count >= _MANY_GROUPS
+        if column in self._vouched:
+            return False
+        if column.kind != "number":
+            return many or groups.count >= 2 * _MANY_GROUPS
+        return many and ((groups.even and groups.count >= _CROWD) or _are_far_apart(column, groups))
+
+    def _follows(self, index: int) -> Mask:
+        """Find the columns that follow from a number, as age band and birth year do from age."""
+        column = self._columns[index]
+        if column.kind != "number":
+            return np.zeros(len(self._columns), dtype=np.bool_)
+        rows = self._groups(index).firsts
+        rows = rows[np.argsort(column.comparable[rows])]
+        follows = self._constancy.along(rows) >= 0.6
+        if not could_number_people(column.comparable[rows]):
+            for place, other in enumerate(self._columns):
+                steps = np.diff(other.comparable[rows[:_SCREENED_ROWS]])
+                follows[place] |= other.kind == "number" and (
+                    (steps > 0).all() or (steps < 0).all()
+                )
+        return follows
+
+    def _headed_blocks(self) -> Iterator[Grouping]:
+        """Find people whose details are written in their first row only."""
+        blanks = [np.isnan(column.comparable[:_SCREENED_ROWS]) for column in self._columns]
+        for index, (column, blank) in enumerate(zip(self._columns, blanks, strict=True)):
+            if blank[0] or not blank.any() or not (groups := self._groups(index)).are_headings:
+                continue
+            alike = sum(np.array_equal(blank, other) for other in blanks)
+            if column.kind != "number" or could_number_people(column.comparable[groups.firsts]):
+                yield Grouping((column,), groups.filled_down(), alike - 1)
+
+    def _stretches(self) -> Iterator[Grouping]:
+        """Find stretches of rows at whose ends several columns change at once, or one of text."""
+        for index in np.flatnonzero(self._runs_on >= 0.2)[: 2 * _LONGEST_KEY]:
+            runs = Groups.runs_of(self._groups(index).codes)
+            if runs.effective_count < _MANY_GROUPS or runs.typical_size > RARE_ROWS:
+                continue
+            traits = self._constancy.within(runs.pairs()) >= 0.9
+            traits &= self._constancy.along(runs.firsts) < 0.6
+            traits &= ~self._implied_by(index)
+            if traits.any():
+                key = sorted([index, *np.flatnonzero(traits)])
+                for trait in key:  # Neighbours may share one trait, but hardly all.
+                    runs = runs.split_by(Groups.runs_of(self._groups(trait).codes))
+                yield Grouping(tuple(self._columns[each] for each in key), runs, len(key))
+            elif self._columns[index].kind != "number" and runs.count > self._groups(index).count:
+                yield Grouping((self._columns[index],), runs, 0)
+
+    def _implied_by(self, index: int) -> Mask:
+        """A code says nothing new about its label, nor a town about its county."""
+        implied = self._constancy.within(self._groups(index).pairs()) >= _CONSTANT
+        implied[index] = True
+        return implied | self._follows(index)
+
+    def _promise(self, index: int) -> float:
+        """Measure how far the other columns stay the same within this one's rare values."""
+        return float(np.delete(self._within_rare(self._groups(index)), index).sum())
+
+    def _within_rare(self, groups: Groups) -> Numbers:
+        """Return each column's constancy within the small groups, if there are several."""
+        rare = np.count_nonzero((groups.sizes > 1) & (groups.sizes <= RARE_ROWS))
+        return self._constancy.within(groups.pairs(RARE_ROWS)) * (rare >= _SEVERAL_GROUPS)
+
+    def _together(self, start: int) -> Grouping | None:
+        """Split a column's groups by whichever column is most constant in them, again and again.
+
+        Among people, each split leaves the remaining columns more constant, until they are wholly.
+        """
+        key, groups, convinced = [start], self._groups(start), False
+        implied = np.zeros(len(self._columns), dtype=np.bool_)
+        while len(key) < _LONGEST_KEY:
+            implied |= self._implied_by(key[-1])
+            constancy = np.where(implied, 0, self._within_rare(groups))
+            best = int(constancy.argmax())
+            settled = convinced and groups.typical_size <= FEW_ROWS
+            if constancy[best] < (0.8 if settled else 0.1):
+                break
+            convinced |= bool(constancy[best] >= 0.6)
+            key.append(best)
+            groups = groups.split_by(self._groups(best))
+        # Related categories recur too, but a few of their combinations take most of the rows.
+        lopsided = groups.effective_count < max(_MANY_GROUPS, 0.35 * groups.count)
+        if not convinced or lopsided or not 1 < groups.typical_size <= 2 * FEW_ROWS:
+            return None
+        return Grouping(tuple(self._columns[index] for index in key), groups, len(key) - 1)
+
+    @cached_property
+    def _runs_on(self) -> Numbers:
+        """How constant each column is from one row to the next."""
+        rows = np.arange(1, len(self._columns[0]))
+        if len(rows) > _SCREENED_ROWS:  # At random, since a stride could match the rows a person.
+            rows = np.random.default_rng(0).choice(rows, _SCREENED_ROWS)
+        return self._constancy.within((rows - 1, rows))
+
+
+def _are_far_apart(column: Column, groups: Groups) -> bool:
+    """Whether numbers repeat although they are too far apart to meet by chance."""
+    steps = np.diff(np.sort(column.comparable[groups.firsts])).astype(np.int64)
+    return bool(groups.typical_size > 1 and np.median(steps) > 20 * np.gcd.reduce(steps))
