@@ -39,6 +39,17 @@ _DATA_TAG = 0x0A
 Message = TypeVar("Message", pb.ClientMessage, pb.ServerMessage)
 
 
+def require_same_protocol(
+    client: int = pb.PROTOCOL_VERSION, coordinator: int = pb.PROTOCOL_VERSION
+) -> None:
+    """Give the other end's version. 0 is version 1, not all of whose messages carried it."""
+    if client != coordinator:
+        raise ProtocolError(
+            f"the client speaks protocol {client or 1} and the coordinator {coordinator or 1}; "
+            "install the same localsgd on both"
+        )
+
+
 def keep_freed_chunks() -> None:
     """Have the allocator reuse the memory of chunks, where it would fault it in anew each time.
 

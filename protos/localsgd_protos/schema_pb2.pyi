@@ -6,20 +6,26 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class TargetRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("protocol",)
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
+    protocol: int
+    def __init__(self, protocol: _Optional[int] = ...) -> None: ...
 
 class TargetReply(_message.Message):
-    __slots__ = ("target",)
+    __slots__ = ("target", "protocol")
     TARGET_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     target: str
-    def __init__(self, target: _Optional[str] = ...) -> None: ...
+    protocol: int
+    def __init__(self, target: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class SummaryRequest(_message.Message):
-    __slots__ = ("summary_json",)
+    __slots__ = ("summary_json", "protocol")
     SUMMARY_JSON_FIELD_NUMBER: _ClassVar[int]
+    PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     summary_json: str
-    def __init__(self, summary_json: _Optional[str] = ...) -> None: ...
+    protocol: int
+    def __init__(self, summary_json: _Optional[str] = ..., protocol: _Optional[int] = ...) -> None: ...
 
 class Verdict(_message.Message):
     __slots__ = ("waiting_reason", "refusal", "agreement")

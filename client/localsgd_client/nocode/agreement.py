@@ -11,7 +11,9 @@ from localsgd_client.connection.endpoint import Endpoint
 from localsgd_common.errors import DataError, ProtocolError, SettingsError
 from localsgd_common.limits import MAX_MESSAGE_BYTES
 from localsgd_common.nocode.schema import SERVICE, ModelCard, Recipe, Summary
+from localsgd_common.wire import require_same_protocol
 from localsgd_protos.schema_pb2 import SummaryRequest, TargetReply, TargetRequest, Verdict
+from localsgd_protos.training_pb2 import PROTOCOL_VERSION
 
 _CALL_SECONDS = 20.0
 _log = logging.getLogger("localsgd")
@@ -36,19 +38,23 @@ class Negotiation:
             call: grpc.UnaryUnaryMultiCallable[TargetRequest, TargetReply] = channel.unary_unary(
                 f"/{SERVICE}/GetPlan", TargetRequest.SerializeToString, TargetReply.FromString
             )
-            return call(TargetRequest(), _CALL_SECONDS, self.endpoint.metadata)
+            request = TargetRequest(protocol=PROTOCOL_VERSION)
+            return call(request, _CALL_SECONDS, self.endpoint.metadata)
 
-        return self._dialer().keep_calling(ask).target or None
+        reply = self._dialer().keep_calling(ask)
+        require_same_protocol(coordinator=reply.protocol)
+        return reply.target or None
 
     def agree(self, summary: Summary) -> tuple[ModelCard, Recipe]:
         """Send the summary and wait for the other sites."""
-        offer = SummaryRequest(summary_json=summary_text(summary))
+        offer = SummaryRequest(summary_json=summary_text(summary), protocol=PROTOCOL_VERSION)
         if offer.ByteSize() > MAX_MESSAGE_BYTES // 2:
             raise DataError(
                 f"the summary of {len(summary.columns):,} columns passes the limit of "
                 f"{MAX_MESSAGE_BYTES >> 21} MiB; use fewer columns or shorter names"
             )
 
+        self.target()  # This checks the coordinator's version before it gets the summary.
         dialer = self._dialer()
 
         def wait(channel: grpc.Channel) -> Verdict:

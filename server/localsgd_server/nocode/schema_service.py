@@ -8,11 +8,12 @@ from typing import Any
 import grpc
 from pydantic import ValidationError
 
-from localsgd_common.errors import DataError, SettingsError, StorageError
+from localsgd_common.errors import DataError, ProtocolError, SettingsError, StorageError
 from localsgd_common.nocode.defaults import choose_recipe
 from localsgd_common.nocode.schema import CARD_DOCUMENT, SERVICE, ModelCard, Summary, column_key
 from localsgd_common.settings import Settings
 from localsgd_common.status import EventKind
+from localsgd_common.wire import require_same_protocol
 from localsgd_protos.schema_pb2 import (
     Agreement,
     SummaryRequest,
@@ -20,6 +21,7 @@ from localsgd_protos.schema_pb2 import (
     TargetRequest,
     Verdict,
 )
+from localsgd_protos.training_pb2 import PROTOCOL_VERSION
 from localsgd_server.nocode import schema_merge
 from localsgd_server.storage.history import History
 
@@ -72,12 +74,12 @@ class SchemaService:
         reason = f"waiting for sites to describe their data ({count} of {wanted} have)"
         return "; ".join([reason, *list(self._refusals.values())[-3:]])
 
-    async def get_target(self, _: TargetRequest, context: Context) -> TargetReply:
-        await self._identify(context)
-        return TargetReply(target=self._settings.target or "")
+    async def get_target(self, request: TargetRequest, context: Context) -> TargetReply:
+        await self._admit(request.protocol, context)
+        return TargetReply(target=self._settings.target or "", protocol=PROTOCOL_VERSION)
 
     async def agree(self, offer: SummaryRequest, context: Context) -> AsyncIterator[Verdict]:
-        name = await self._identify(context)
+        name = await self._admit(offer.protocol, context)
         try:
             site = _WaitingSite(Summary.model_validate_json(offer.summary_json))
         except ValidationError:
@@ -105,6 +107,16 @@ class SchemaService:
         finally:
             if self._waiting.get(name) is site:
                 del self._waiting[name]
+
+    async def _admit(self, protocol: int, context: Context) -> str:
+        """Return the caller's name. One that could never train must not shape the schema."""
+        name = await self._identify(context)
+        try:
+            require_same_protocol(client=protocol)
+        except ProtocolError as error:
+            self._note("refused", name, str(error))
+            await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(error))
+        return name
 
     def _decide(self, *, break_ties: bool = False, go_on: bool = False) -> None:
         if self._timer:

@@ -139,11 +139,7 @@ class TrainingService:
 
     async def _greet(self, name: str, stream: Stream, context: Context) -> Connection:
         hello = (await _expect("hello", context, HELLO_SECONDS)).hello
-        if hello.protocol != pb.PROTOCOL_VERSION:
-            raise ProtocolError(
-                f"the client speaks protocol {hello.protocol} and the coordinator "
-                f"{pb.PROTOCOL_VERSION}; install the same localsgd on both"
-            )
+        wire.require_same_protocol(client=hello.protocol)
         stream.instance = hello.instance
         stream.send(pb.ServerMessage(welcome=self._run.welcome()))
         join = (await _expect("join", context, JOIN_SECONDS)).join
