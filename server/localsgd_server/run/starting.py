@@ -80,6 +80,7 @@ def resume(
             )
         if recorded:
             raise StorageError(f"every checkpoint in {checkpoints.folder} is damaged")
+        checkpoints.discard_after(-1)  # The write of the first model may have been cut.
         return None
     round, state = latest
     if layout.frozen_bytes:
