@@ -4,16 +4,21 @@ An update is wild if one of its sizes is far above both that of its peers in the
 of earlier rounds. Either comparison alone would catch honest sites: data that differs makes one
 site's updates long in every round, and a schedule makes all of them long at once.
 
+A site's first update has only its peers to go by. If it stands out among two or more it is left out
+once: an accident does not happen again, whereas a site whose data differs sends as long a second.
+
 The guard only reads sizes, so a run in which it finds nothing has the same bits as one without it.
 """
 
 import math
 import statistics
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 from pydantic import BaseModel
 
+from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.updates import Update
 
 RECENT_ROUNDS = 5
@@ -29,20 +34,35 @@ class Measure(NamedTuple):
     what: str
     factor: float
     """When there are both peers and earlier rounds of this site to go by."""
+    first_factor: float
+    """For a site's first update, when it has at least two peers."""
     blind_factor: float
-    """When one of the two is lacking."""
+    """In any other case."""
 
 
-# Honest updates on non-i.i.d. data reach 4 times the round's median length, and 3 times the longest
-# of the last five rounds. Adam and BatchNorm hide a wild gradient from the parameters, but not from
-# the other sizes. Variances are squares, so buffers get more room.
+# Honest updates on non-i.i.d. data reach at most 4 times the round's median length, and 3 times the
+# longest of the last five rounds; benchmarks/guard.py gives the margins. Adam and BatchNorm hide a
+# wild gradient from the parameters, but not from the other sizes. Variances are squares, so buffers
+# get more room.
 MEASURES = (
-    Measure("its change to the weights", 6, 100),
-    Measure("its change to the buffers", 1e3, 1e6),
-    Measure("its change to its control variate", 20, 1e4),
-    Measure("its gradient, going by the optimizer's state,", 10, 1e4),
+    Measure("its change to the weights", 4, 8, 100),
+    Measure("its change to the buffers", 1e3, 1e4, 1e6),
+    Measure("its change to its control variate", 20, 100, 1e4),
+    Measure("its gradient, going by the optimizer's state,", 10, 100, 1e4),
 )
 WEIGHTS = 0
+
+
+class Standing(Enum):
+    """How much the run's earlier rounds say about a site."""
+
+    NEW = auto()
+    """This is its first update."""
+    REFUSED = auto()
+    """All its updates so far have been wild."""
+    RETURNING = auto()
+    """It has been away or has lost state, so the last few rounds say little about it."""
+    SETTLED = auto()
 
 
 class Size(NamedTuple):
@@ -58,16 +78,25 @@ class Size(NamedTuple):
 NO_SIZE = Size(0.0, 0.0)
 
 
-def sizes_of(update: Update) -> list[Size]:
-    """Return one size for each of `MEASURES`. Only the change to the weights grows with effort."""
-    report, lengths = update.report, update.lengths
-    effort = min(report.effort, report.steps) if report.HasField("effort") else report.steps
-    return [
-        Size(math.sqrt(lengths.parameters), effort),
-        Size(math.sqrt(lengths.buffers), 1),
-        Size(math.sqrt(lengths.sections), 1),
-        Size(report.gradient_scale, 1),
-    ]
+def weight_sizes(updates: Sequence[Update]) -> list[Size]:
+    """Return the size of each update's change to the weights."""
+    return [Size(math.sqrt(each.lengths.parameters), _effort(each.report)) for each in updates]
+
+
+def _effort(report: pb.Report) -> float:
+    return min(report.effort, report.steps) if report.HasField("effort") else report.steps
+
+
+def _sizes(updates: Sequence[Update]) -> list[list[Size]]:
+    """Return the updates' sizes by each of `MEASURES`. Only the first grows with effort."""
+    others = (
+        [math.sqrt(update.lengths.buffers) for update in updates],
+        [math.sqrt(update.lengths.sections) for update in updates],
+        [update.report.gradient_scale for update in updates],
+    )
+    unused = [NO_SIZE] * len(updates)
+    rest = ([Size(value, 1) for value in values] if any(values) else unused for values in others)
+    return [weight_sizes(updates), *rest]
 
 
 class Guard(BaseModel):
@@ -81,18 +110,12 @@ class Guard(BaseModel):
     def find_wild(
         self,
         updates: Sequence[Update],
-        newcomers: Collection[str],
-        returning: Collection[str],
+        standing: Callable[[Update], Standing],
         model_length: Callable[[], float],
     ) -> dict[str, str]:
-        """Return the senders of wild updates, each with the reason.
-
-        No update of the `newcomers` has counted yet. Those `returning` have been away, or have
-        lost state, so the last few rounds say little about them.
-        """
+        """Return the senders of wild updates, each with the reason."""
         wild: dict[str, str] = {}
-        by_measure = zip(*map(sizes_of, updates), strict=True)
-        for index, sizes in enumerate(by_measure):
+        for index, sizes in enumerate(_sizes(updates)):
             values = [size.value for size in sizes]
             middle = statistics.median_low(values) if len(values) > 1 else 0.0
             for place, update in enumerate(updates):
@@ -102,8 +125,7 @@ class Guard(BaseModel):
                         index,
                         sizes[place],
                         [*sizes[:place], *sizes[place + 1 :]],
-                        known=update.name not in newcomers,
-                        settled=update.name not in returning,
+                        standing(update),
                         odd_rate=_has_odd_rate(update, others),
                         model_length=model_length,
                     )
@@ -113,7 +135,7 @@ class Guard(BaseModel):
 
     def observe(self, updates: Sequence[Update]) -> None:
         """Take in a round's updates that count."""
-        largest = [max(sizes) for sizes in zip(*map(sizes_of, updates), strict=True)]
+        largest = list(map(max, _sizes(updates)))
         self.recent = [*self.recent[1 - RECENT_ROUNDS :], largest]
         self.largest = list(map(max, self.largest, largest))
 
@@ -121,10 +143,9 @@ class Guard(BaseModel):
         self,
         index: int,
         size: Size,
-        others: Iterable[Size],
+        others: Sequence[Size],
+        standing: Standing,
         *,
-        known: bool,
-        settled: bool,
         odd_rate: bool,
         model_length: Callable[[], float],
     ) -> str | None:
@@ -134,9 +155,11 @@ class Guard(BaseModel):
         recent = max((sizes[index].at(effort) for sizes in self.recent), default=0.0)
         # Late in a run the updates may have all but vanished. One that is no longer than what the
         # run has already taken in is then a hard example, or a site that has restarted.
-        earlier = max(recent, ever / measure.factor) if known and settled else max(recent, ever)
-        informed = known and peers > 0 and earlier > 0
+        earlier = max(recent, ever / measure.factor if standing is Standing.SETTLED else ever)
+        informed = standing in (Standing.RETURNING, Standing.SETTLED) and peers > 0 and earlier > 0
         factor = measure.factor if informed else measure.blind_factor
+        if standing is Standing.NEW and len(others) > 1:
+            factor = measure.first_factor
         if odd_rate and index == WEIGHTS:
             informed, factor = True, STRICTEST
         if not 0 < factor * max(peers, earlier) < size.value:

@@ -7,13 +7,13 @@ and a step of the outer optimizer that leaves the weights huge or not finite.
 
 import math
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from pydantic import BaseModel
 
 from localsgd_common.errors import RunFailedError
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.learning.guard import NO_SIZE, WEIGHTS, Size, sizes_of
+from localsgd_server.learning.guard import NO_SIZE, Size, weight_sizes
 from localsgd_server.learning.updates import Update
 
 # Factors by which the typical update may outgrow that of the first round, and that of any round.
@@ -43,22 +43,40 @@ class Health(BaseModel):
     calm: Size = NO_SIZE
     """A moving average of typical updates, which follows a rise only slowly."""
     first_loss: float | None = None
+    """The typical `loss` of the first round."""
+    highest_first_loss: float | None = None
+    """The highest `loss` in any site's first update. Most sites' losses may honestly rise towards
+    it, as the model moves to serve the site that it fitted worst."""
     first_evaluation: float | None = None
+    """The highest of the sites' first evaluations."""
 
     def observe(
-        self, round: int, updates: Sequence[Update], model_length: Callable[[], float]
+        self,
+        round: int,
+        updates: Sequence[Update],
+        known: Container[str],
+        model_length: Callable[[], float],
     ) -> None:
-        """Take in the updates of a round before they are applied. Raise if they show a blow-up."""
-        typical = statistics.median_low(sizes_of(update)[WEIGHTS] for update in updates)
+        """Take in the updates of a round before they are applied. Raise if they show a blow-up.
+
+        The sites that are not `known` have had no update in an earlier round.
+        """
+        typical = statistics.median_low(weight_sizes(updates))
         length, effort = typical
         if not self.first.at(effort):
             self.first, self.calm, self.first_length = typical, typical, model_length()
         first, calm = self.first.at(effort), self.calm.at(effort)
         is_calm = length <= min(2 * calm, JUMP * first)
 
-        loss = _typical_loss(update.report.metrics for update in updates)
+        # Under a gradient scaler, one step that overflowed spoils the mean of a sound round.
+        losses = _losses(update.report.metrics for update in updates)
+        loss = _typical([each for each in losses if each < math.inf])
         self.first_loss = loss if self.first_loss is None else self.first_loss
-        _check_loss("`loss`", loss, self.first_loss, LOSS_ALONE if is_calm else LOSS_GROWTH)
+        firsts = _losses(update.report.metrics for update in updates if update.name not in known)
+        highest = self.highest_first_loss = _highest(
+            [*firsts, self.highest_first_loss, self.first_loss]
+        )
+        _check_loss("`loss`", loss, highest, LOSS_ALONE if is_calm else LOSS_GROWTH)
         learning = loss is not None and self.first_loss is not None and loss < self.first_loss
         if length > LONG and not learning:
             largest = self.largest.at(effort)
@@ -77,9 +95,10 @@ class Health(BaseModel):
 
     def observe_evaluation(self, reports: Iterable[pb.Report]) -> None:
         """Take in the sites' evaluations of the global model. Raise if they show a blow-up."""
-        loss = _typical_loss(report.evaluation for report in reports)
-        self.first_evaluation = loss if self.first_evaluation is None else self.first_evaluation
-        _check_loss("the evaluated `loss`", loss, self.first_evaluation, LOSS_ALONE)
+        losses = _losses(report.evaluation for report in reports)
+        if self.first_evaluation is None:
+            self.first_evaluation = _highest(losses)
+        _check_loss("the evaluated `loss`", _typical(losses), self.first_evaluation, LOSS_ALONE)
 
 
 def check_outer_step(before: float, change: float, after: float) -> None:
@@ -90,10 +109,18 @@ def check_outer_step(before: float, change: float, after: float) -> None:
         )
 
 
-def _typical_loss(by_site: Iterable[Iterable[pb.Metric]]) -> float | None:
-    losses = [m.value for metrics in by_site for m in metrics if m.name == "loss"]
-    finite = list(filter(math.isfinite, losses))
-    return statistics.median_low(finite) if finite else None
+def _losses(by_site: Iterable[Iterable[pb.Metric]]) -> list[float]:
+    """Return each site's `loss`, with infinity for one that is not finite."""
+    losses = (m.value for metrics in by_site for m in metrics if m.name == "loss")
+    return [loss if math.isfinite(loss) else math.inf for loss in losses]
+
+
+def _typical(losses: Sequence[float]) -> float | None:
+    return statistics.median_low(losses) if losses else None
+
+
+def _highest(losses: Iterable[float | None]) -> float | None:
+    return max((each for each in losses if each is not None and each < math.inf), default=None)
 
 
 def _check_loss(what: str, loss: float | None, first: float | None, factor: float) -> None:

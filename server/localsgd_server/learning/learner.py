@@ -29,7 +29,7 @@ from localsgd_server.learning.combine import ReadableUpdates
 from localsgd_server.learning.controls import ControlMean, sections_for
 from localsgd_server.learning.diagnostics import cosine, describe_round
 from localsgd_server.learning.global_model import Applied, GlobalModel
-from localsgd_server.learning.guard import RECENT_ROUNDS, Guard
+from localsgd_server.learning.guard import RECENT_ROUNDS, Guard, Standing
 from localsgd_server.learning.health import BlownUpError, Health, check_outer_step
 from localsgd_server.learning.outer import OuterFactory, choose_outer
 from localsgd_server.learning.updates import Turnout, Update
@@ -185,17 +185,16 @@ class Learner:
         """Return the senders of wild updates, which must not count, each with the reason."""
         if not self._settings.guard:
             return {}
-        memory, newcomers, returning = self.memory, set(), set()
-        for update in updates:
-            last_round = memory.counted.get(update.name, (0, 0))[0]
-            away = last_round <= memory.round - RECENT_ROUNDS or update.report.control_lost
-            if not last_round:
-                newcomers.add(update.name)
-            elif away and update.name not in memory.wild:
-                returning.add(update.name)
-        wild = memory.guard.find_wild(updates, newcomers, returning, self._model_length)
-        memory.wild.update(wild)
+        wild = self.memory.guard.find_wild(updates, self._standing, self._model_length)
+        self.memory.wild.update(wild)
         return wild
+
+    def _standing(self, update: Update) -> Standing:
+        memory, was_wild = self.memory, update.name in self.memory.wild
+        if not (last_round := memory.counted.get(update.name, (0, 0))[0]):
+            return Standing.REFUSED if was_wild else Standing.NEW
+        away = last_round <= memory.round - RECENT_ROUNDS or update.report.control_lost
+        return Standing.RETURNING if away and not was_wild else Standing.SETTLED
 
     def check_evaluations(self, reports: Iterable[pb.Report]) -> None:
         """Raise `BlownUpError` if the sites' evaluations show that the model has diverged."""
@@ -218,7 +217,7 @@ class Learner:
         """
         plan, model, memory = self.plan, self.model, self.memory
         if settings.guard:
-            memory.health.observe(plan.round, updates, self._model_length)
+            memory.health.observe(plan.round, updates, memory.counted, self._model_length)
             memory.guard.observe(updates)
         else:
             memory.health.sound_round = memory.round
