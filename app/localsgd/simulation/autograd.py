@@ -15,7 +15,9 @@ from localsgd.simulation.stepper import (
     Work,
     bind,
     describe_steady_steps,
+    gradient_scale,
     is_stateless,
+    peak_rate,
     stacked_views,
 )
 from localsgd_client.model.tensors import find_tensors
@@ -52,6 +54,9 @@ class _Trainee:
             )
             report.steps += 1
             report.step_sum += step_reach(self.optimizer)
+            report.peak_rate = peak_rate(self.optimizer)
+            rate = max(float(group["lr"]) for group in self.optimizer.param_groups)
+            report.effort += min(1.0, rate / report.peak_rate)
         self.optimizer.step()
         for parameter in self.private:
             parameter.grad = None
@@ -141,7 +146,8 @@ class AutogradStepper(Stepper):
                 gradients.add_(work.weights, alpha=work.proximal)
             for trainee, report in zip(trainees, work.reports, strict=False):
                 trainee.step(report)
-        for trainee in trainees:
+        for trainee, report in zip(trainees, work.reports, strict=False):
+            report.gradient_scale = gradient_scale(trainee.optimizer)
             trainee.model.zero_grad()
             if self._published is not None:
                 bind(trainee.model.eval(), self._layout, self._published)

@@ -74,6 +74,20 @@ def test_a_script_brings_its_own_model(command, tmp_path):
     assert float(row["error"]) <= 0.01 and int(row["rounds"]) < 40
 
 
+def test_runs_that_diverge_are_no_success(command, tmp_path):
+    (tmp_path / "own.py").write_text(SCRIPT.replace("0.1)", "1e9)"))
+    assert "every run diverged" in command("simulate own.py --algorithm scaffold --local-steps 9")
+    (row,) = table(tmp_path / "simulation" / "summary.csv")
+    assert (row["failure"], row["left out"]) == ("diverged", "12")
+
+
+def test_epochs_compression_and_the_built_in_models_settings_are_flags(command, tmp_path):
+    flags = "--local-epochs 2 --compression int8 --batch-size 8 --algorithm auto --rounds 4"
+    assert command(f"simulate sites.csv --target y --by site {flags}") is None
+    (row,) = table(tmp_path / "simulation" / "summary.csv")
+    assert row["run"] == "auto, E = 2" and float(row["accuracy"]) > 0.9
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
@@ -82,6 +96,7 @@ def test_a_script_brings_its_own_model(command, tmp_path):
         ("simulate sites.csv --target y --by sight", "no column `sight`"),
         ("simulate sites.csv --target y --clients 500", "cannot be cut"),
         ("simulate own.py --learning-rate 1", "--learning-rate is for data files"),
+        ("simulate own.py --grace 9", "does not model `grace`"),
         ("simulate absent.py", "no file"),
         ("simulate own.py --out sites.csv", "cannot write"),
         ("talk sites.csv", "not a LIBSVM file"),

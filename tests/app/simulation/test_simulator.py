@@ -13,6 +13,8 @@ from localsgd.simulation.dense import DenseStepper
 from localsgd_common.errors import DataError, ModelError, SettingsError
 from support.problems import digits_problem, mlp, softmax_problem
 
+ZEROS = torch.zeros(999, 4).double(), torch.zeros(999).long()
+
 
 class Handwritten(nn.Module):
     def __init__(self, residual=False, reuse=False):
@@ -106,6 +108,25 @@ def test_a_run_ends_at_its_target_or_its_time_limit():
     assert len(simulate(digits_problem(), time_limit=60).points) == 3
 
 
+def test_patience_ends_a_run():
+    scores = iter([0.1, 0.5, 0.4, 0.6, 0.6, 0.3, 0.9])
+    problem = replace(softmax_problem(), evaluate=lambda _: {"accuracy": next(scores)})
+    result = simulate(problem, patience=2)
+    assert len(result.points) == 6 and result.stopped == "accuracy has not improved since round 4"
+
+
+def test_each_client_scores_its_own_private_model_and_counts_by_its_examples():
+    def bias(model):
+        return {"bias": model[2].bias[0]}
+
+    problem = replace(digits_problem(), evaluate=bias)
+    result = simulate(problem, private="2.*", rounds=2)
+    own = [bias(model)["bias"].item() for model in result.client_models]
+    examples = [len(targets) for _, targets in problem.clients]
+    assert len(set(own)) == 5
+    assert result.metrics["bias"] == pytest.approx(np.average(own, weights=examples))
+
+
 def test_a_run_that_diverges_says_so():
     result = simulate(softmax_problem(lr=1e4), local_steps=200)
     assert "non-finite values in `weight`" in result.failure
@@ -123,6 +144,12 @@ def test_a_run_that_diverges_says_so():
         ({"speeds": [1, 2]}, {}, SettingsError, "each client"),
         ({}, {"local_step": 3}, SettingsError, "did you mean `local_steps`"),
         ({}, {"patience": 3}, SettingsError, "needs a problem with `evaluate`"),
+        ({}, {"learning_rate": 0.1}, SettingsError, "does not model `learning_rate`"),
+        ({}, {"config": {"lr": 0.1}}, SettingsError, "does not model `config`"),
+        ({}, {"round_timeout": 5}, SettingsError, "does not model `round_timeout`"),
+        ({}, {"required": "alice"}, SettingsError, "alice, but the clients are client-0 to"),
+        ({"clients": [ZEROS, [part[:2] for part in ZEROS]]}, {}, SettingsError, "`max_weight`"),
+        ({"evaluate": lambda _: {"f1": 1}}, {"metric": "f2"}, SettingsError, "hold only `f1`"),
         ({}, {"round_cost": -1}, SettingsError, "round_cost"),
     ],
 )

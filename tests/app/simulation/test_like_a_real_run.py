@@ -1,0 +1,120 @@
+"""The simulator against sites that run an ordinary loop over gRPC, on the same batches."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LinearLR
+from torch.utils.data import DataLoader, TensorDataset
+
+from harness import ServerThread, in_thread, results
+from localsgd.simulation import Simulation
+from support.problems import digits_problem
+
+ROUNDS, STEPS, WILD_ROUND, WILD_CLIENT = 5, 3, 3, 1
+LOSS = nn.functional.cross_entropy
+
+
+def small(*middle):
+    return nn.Sequential(nn.Linear(64, 8), *middle, nn.ReLU(), nn.Linear(8, 10))
+
+
+def make_problem(model=small, **changes):
+    """Four unequal clients, whose loaders end in a short batch. Every model starts the same."""
+    base = digits_problem(model, dtype=torch.float64)
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        start = base.model().state_dict()
+
+    def build():
+        built = base.model()
+        built.load_state_dict(start)
+        return built
+
+    loaders = [
+        DataLoader(TensorDataset(x[::7][:count], y[::7][:count]), batch_size=10)
+        for (x, y), count in zip(base.clients, [13, 25, 38, 20], strict=False)
+    ]
+    return replace(base, model=build, clients=loaders, evaluate=None, **changes)
+
+
+def take_part(server, problem, client, wild):
+    model, loader = problem.model(), problem.clients[client]
+    optimizer = problem.optimizer(model)
+    scheduler = problem.scheduler and problem.scheduler(optimizer)
+    wild_step = (WILD_ROUND - 1) * STEPS + STEPS // 2 if client == WILD_CLIENT else None
+    name, examples = f"client-{client}", len(loader.dataset)
+    with server.join(name, model, optimizer, examples=examples) as run:
+        for step, (inputs, targets) in enumerate(run.batches(loader)):
+            optimizer.zero_grad()
+            (LOSS(model(inputs), targets) * (wild if step == wild_step else 1)).backward()
+            optimizer.step()
+            if scheduler:
+                scheduler.step()
+    return model
+
+
+def compare(folder, problem, wild=1, **settings):
+    """Check that each site ends with the same model both ways. Return the server and the result."""
+    settings = {"clients": 4, "rounds": ROUNDS, "local_steps": STEPS} | settings
+    with ServerThread(folder / "run", **settings) as server:
+        real = results(in_thread(take_part, server, problem, each, wild) for each in range(4))
+        server.wait()
+    run = Simulation(problem, **settings)
+    for round in range(1, ROUNDS + 1):
+        run.step(wild={WILD_CLIENT: wild} if round == WILD_ROUND else None)
+    result = run.result
+    for model, simulated in zip(real, result.client_models or [result.model] * 4, strict=True):
+        torch.testing.assert_close(model.state_dict(), simulated.state_dict(), rtol=0, atol=1e-9)
+    for record, point in zip(server.rounds(), result.points, strict=True):
+        assert record.rejected == point.record.rejected
+        for field in ("steps", "bytes_up"):
+            sites = zip(record.clients, point.record.clients, strict=True)
+            assert all(getattr(one, field) == getattr(other, field) for one, other in sites)
+    return server, result
+
+
+def adam(model):
+    return torch.optim.Adam(model.parameters(), 0.01)
+
+
+def warm_up(optimizer):
+    return LinearLR(optimizer, 0.01, total_iters=8)
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings"),
+    [
+        ({}, {"compression": "bf16", "algorithm": "fedprox"}),
+        ({}, {"compression": "int8", "algorithm": "scaffnew"}),
+        ({}, {"compression": "int4", "algorithm": "auto", "clients_per_round": 3}),
+        ({}, {"compression": "top-k", "algorithm": "diloco"}),
+        ({"optimizer": adam}, {"private": ["2.*"], "algorithm": "scaffold"}),
+        ({"model": lambda: small(nn.BatchNorm1d(8))}, {"private": ["1.*"], "compression": "int8"}),
+        ({"scheduler": warm_up}, {"algorithm": "scaffnew"}),
+        ({"scheduler": warm_up}, {"algorithm": "fednova", "local_epochs": 2}),
+        ({}, {"algorithm": "scaffold", "local_epochs": 1}),
+    ],
+    ids=lambda values: ",".join(values),
+)
+def test_the_models_agree(tmp_path, changes, settings):
+    _, result = compare(tmp_path, make_problem(**changes), **settings)
+    assert not result.left_out
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "wild", "reason"),
+    [
+        ({}, {"algorithm": "scaffold", "compression": "int8"}, 1e4, "change to the weights"),
+        ({"scheduler": warm_up}, {"private": ["2.*"]}, 1e4, "change to the weights"),
+        ({"optimizer": adam}, {}, 1e4, "its gradient"),
+        ({}, {"algorithm": "auto", "min_clients": 4}, torch.nan, "non-finite values in"),
+    ],
+    ids=["compressed", "private", "adam", "asked again"],
+)
+def test_both_leave_out_a_wild_update_and_carry_on_alike(tmp_path, changes, settings, wild, reason):
+    server, result = compare(tmp_path, make_problem(**changes), wild, **settings)
+    (event,), (left_out,) = server.events("rejected"), result.left_out
+    assert (left_out.round, left_out.client) == (WILD_ROUND, WILD_CLIENT)
+    assert reason in left_out.reason and left_out.reason in event.message
