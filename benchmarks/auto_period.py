@@ -5,12 +5,10 @@ target nor the cost.
 """
 
 import math
-from functools import cache, partial
+from functools import partial
 
-from localsgd.file_options import FileOptions
-from localsgd.simulation.talk import Logistic
 from simulation_cache import Runs, arguments
-from simulation_problems import fashion, sgd
+from simulation_problems import fashion, mushrooms, sgd
 from tables import print_header, print_row
 
 COSTS = (1, 30, 1000)
@@ -45,20 +43,18 @@ def main():
     options = arguments(__doc__, data=True)
     runs = Runs(options)
 
-    @cache
-    def mushrooms():
-        source = FileOptions().read(options.data / "libsvm" / "mushrooms.gz")
-        return Logistic.from_source(source, 12).problem()
+    def talk():
+        return mushrooms(options.data).problem()
 
     print_header("Problem", "Algorithm", "Target", *(f"Round costs {cost:,}" for cost in COSTS))
     short, long = (4, 8, 16, 32, 64), (16, 64, 256, 512, 1024)
-    compare(runs, "mushrooms", mushrooms, "local-sgd", "gap", (1e-2, 1e-3, 3e-4), short)
-    compare(runs, "mushrooms", mushrooms, "scaffnew", "gap", (1e-3, 1e-4), long)
-    compare(runs, "mushrooms", mushrooms, "scaffnew", "gap", (1e-6,), (64, 150, 300, 512), 24_000)
-    compare(runs, "mushrooms", mushrooms, "auto", "gap", (1e-3, 1e-4), long)
+    compare(runs, "mushrooms", talk, "local-sgd", "gap", (1e-2, 1e-3, 3e-4), short)
+    compare(runs, "mushrooms", talk, "scaffnew", "gap", (1e-3, 1e-4), long)
+    compare(runs, "mushrooms", talk, "scaffnew", "gap", (1e-6,), (64, 150, 300, 512), 24_000)
+    compare(runs, "mushrooms", talk, "auto", "gap", (1e-3, 1e-4), long)
     periods = (8, 16, 32, 64, 128, 256)
     compare(runs, "Fashion", lambda: fashion(sgd(0.03)), "auto", "accuracy", (0.8, 0.82), periods)
-    plain = partial(fashion, sgd(0.1))
+    plain = partial(fashion, mushrooms, sgd(0.1))
     compare(runs, "Fashion", plain, "local-sgd", "accuracy", (0.8,), (4, 8, 16, 32, 64, 128))
 
 

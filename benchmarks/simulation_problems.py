@@ -1,4 +1,4 @@
-"""The problems on which `auto` is measured. docs/algorithms.md says where the data comes from."""
+"""The problems of the simulated benchmarks. docs/algorithms.md says where the data comes from."""
 
 import gzip
 from collections import defaultdict
@@ -7,12 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from sklearn.datasets import load_svmlight_file
+from sklearn.datasets import load_diabetes, load_svmlight_file
 from torch import nn
 from torch.nn import functional
 
 import fashion_data
+from localsgd.file_options import FileOptions
 from localsgd.simulation import Problem, split_rows
+from localsgd.simulation.talk import Logistic
 
 _fashion = cache(fashion_data.load)
 
@@ -35,8 +37,8 @@ def classifier(model, optimizer, clients, test):
     return Problem(model=model, loss=loss, optimizer=optimizer, clients=clients, evaluate=evaluate)
 
 
-def fashion(optimizer, split=None, model=fashion_data.mlp):
-    images, labels, *test = _fashion()
+def fashion(optimizer, split=None, model=fashion_data.mlp, every=1):
+    images, labels, *test = (part[::every].contiguous() for part in _fashion())
     parts = split_rows(labels, 10, split) if split else fashion_data.shards(labels)
     return classifier(model, optimizer, [(images[rows], labels[rows]) for rows in parts], test)
 
@@ -46,6 +48,30 @@ def small_cnn():
         nn.Unflatten(1, (1, 28, 28)),
         *(nn.Conv2d(1, 8, 4, stride=3), nn.ReLU(), nn.Conv2d(8, 16, 3, stride=2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(256, 10)),
+    )
+
+
+def normalised_mlp():
+    return nn.Sequential(nn.Linear(784, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, 10))
+
+
+@cache
+def mushrooms(data: Path):
+    """The talk's Local GD on twelve shards."""
+    source = FileOptions().read(data / "libsvm" / "mushrooms.gz")
+    return Logistic.from_source(source, 12)
+
+
+def diabetes(optimizer):
+    """Least squares on scikit-learn's diabetes data, split by the target. A fifth is held out."""
+    columns = (torch.tensor(part).float().view(442, -1) for part in load_diabetes(return_X_y=True))
+    inputs, targets = ((part - part.mean(0)) / part.std(0) for part in columns)
+    return Problem(
+        model=partial(nn.Linear, 10, 1),
+        loss=functional.mse_loss,
+        optimizer=optimizer,
+        clients=[(inputs[rows], targets[rows]) for rows in targets[:354, 0].argsort().chunk(4)],
+        evaluate=lambda model: {"loss": functional.mse_loss(model(inputs[354:]), targets[354:])},
     )
 
 
