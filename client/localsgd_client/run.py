@@ -9,14 +9,17 @@ from typing import Any, Self, SupportsFloat, TypeVar, cast
 
 from torch import distributed, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.link import Patience, parse_config, read_config
 from localsgd_client.training import forms
 from localsgd_client.training.loops import Loops
 from localsgd_client.training.metrics import Evaluate
-from localsgd_client.training.participant import Participant, Site
+from localsgd_client.training.pacer import unwrap_scheduler
+from localsgd_client.training.participant import Participant
 from localsgd_client.training.ranks import ranks_of
+from localsgd_client.training.site import Site
 from localsgd_common.errors import SettingsError
 from localsgd_common.limits import MAX_EXAMPLES
 
@@ -59,10 +62,7 @@ class Run:
     @property
     def step(self) -> int:
         """How many optimizer steps into the run this client is. A restart does not reset it."""
-        participant = self._participant
-        return self._schedule.steps_before + (
-            0 if participant.finished else participant.steps.at_most
-        )
+        return self._schedule.steps_before if self._participant.finished else self._schedule.step
 
     @property
     def total_steps(self) -> int | None:
@@ -72,7 +72,7 @@ class Run:
     @property
     def epoch(self) -> int:
         """How many passes over its data into the run this client is."""
-        return self._loops.epoch
+        return self._schedule.epoch
 
     @property
     def total_epochs(self) -> int | None:
@@ -88,6 +88,11 @@ class Run:
     def best_round(self) -> int | None:
         """The round whose model has scored best so far, if the coordinator has picked one."""
         return self._participant.best_round
+
+    @property
+    def state_file(self) -> Path:
+        """Where this client keeps its private tensors, if it has any."""
+        return self._participant.keeper.file.path
 
     @property
     def transfer(self) -> tuple[str, int, int] | None:
@@ -108,6 +113,10 @@ class Run:
         """
         return self._loops.epochs()
 
+    def keep_in_step(self, scheduler: LRScheduler) -> None:
+        """Do as `scheduler=` does, for a scheduler that is built after `join`."""
+        self._loops.keep_in_step(scheduler)
+
     def log(self, **metrics: SupportsFloat) -> None:
         """Report numbers such as the loss. The coordinator gets each one's mean over the round.
 
@@ -115,6 +124,10 @@ class Run:
         """
         for name, value in metrics.items():
             self._participant.log.add(name, value)
+
+    def load_best(self) -> None:
+        """Once training is over, load the model of `best_round`. It needs `keep_best`."""
+        self._participant.load_best()
 
     def leave(self) -> None:
         """Go before the end, on purpose. No round waits for this client, and its loops stop."""
@@ -148,12 +161,15 @@ def join(
     optimizer: Optimizer | Sequence[Optimizer],
     *,
     examples: int,
+    scheduler: LRScheduler | Sequence[LRScheduler] | None = None,
     name: str | None = None,
     insecure: bool = False,
     evaluate: Evaluate | None = None,
     evaluation_examples: int | None = None,
     on_model: Callable[[nn.Module], object] | None = None,
+    keep_best: bool = False,
     private: Sequence[str] = (),
+    private_from: str | os.PathLike[str] | None = None,
     state_dir: str | os.PathLike[str] | None = None,
     process_group: "distributed.ProcessGroup | None" = None,
     connect_timeout: float = 60.0,
@@ -167,36 +183,51 @@ def join(
         target: An invite file; or HOST:PORT, with `name` and `insecure`.
         optimizer: One optimizer; or a list, in the order in which the loop steps them.
         examples: How many training examples this client has, which sets its weight.
+        scheduler: One or more that the loop steps. After a restart they catch up with the run.
         evaluate: Takes the global model and returns a dict of metrics on held-out data.
         evaluation_examples: The weight of those metrics. Default: `examples`.
         on_model: Called with the global model after each round, and after `evaluate`.
+        keep_best: Hold a copy of the best global model, for `Run.load_best`.
         private: Name patterns, such as `head.*`, of tensors that never leave this client.
-        state_dir: A folder in which optimizer and algorithm state outlive a restart.
+        private_from: An earlier run's `Run.state_file`, or its folder, to start those tensors from.
+        state_dir: A folder in which optimizer and algorithm state outlive a restart. Private
+            tensors do so without one, in the user's state folder.
         process_group: The ranks that are this one client. Default: those of a DDP `model`.
         connect_timeout: Seconds to wait for a coordinator that is not up yet.
         reconnect_timeout: Seconds to wait for one that has gone away.
     """
     endpoint = Endpoint.parse(target, name, insecure)
-    optimizers = tuple(optimizer) if isinstance(optimizer, list | tuple) else (optimizer,)
+    optimizers = _several(optimizer)
+    schedulers = [] if scheduler is None else list(map(unwrap_scheduler, _several(scheduler)))
+    for key, function in (("evaluate", evaluate), ("on_model", on_model)):
+        if not (function is None or callable(function)):
+            raise SettingsError(f"`{key}` must be a function of the model, not {function!r}")
     site = Site(
-        model,
-        cast(tuple[Optimizer, ...], optimizers),
-        _count("examples", examples),
-        evaluate,
-        0 if evaluation_examples is None else _count("evaluation_examples", evaluation_examples),
-        (private,) if isinstance(private, str) else tuple(private),
-        Path(state_dir) if state_dir else None,
-        on_model,
+        model=model,
+        optimizers=cast(tuple[Optimizer, ...], optimizers),
+        examples=_count("examples", examples),
+        evaluate=evaluate,
+        evaluation_examples=(
+            0 if evaluation_examples is None else _count("evaluation_examples", evaluation_examples)
+        ),
+        on_model=on_model,
+        keep_best=keep_best,
+        private=(private,) if isinstance(private, str) else tuple(private),
+        private_from=Path(private_from) if private_from else None,
+        state_dir=Path(state_dir) if state_dir else None,
     )
     if not optimizers:
         raise SettingsError("`optimizer` is an empty list")
     participant = Participant(site, ranks_of(model, process_group))
     try:
         participant.join(endpoint, Patience(connect_timeout, reconnect_timeout))
+        run = Run(participant)
+        for each in schedulers:
+            run.keep_in_step(each)
     except BaseException:
         participant.close()
         raise
-    return Run(participant)
+    return run
 
 
 def config(
@@ -209,6 +240,10 @@ def config(
     """Return the run's `config` table without joining. The arguments are those of `join`."""
     patience = Patience(connect_timeout, connect_timeout)
     return read_config(Endpoint.parse(target, name, insecure), patience)
+
+
+def _several(given: object) -> tuple[object, ...]:
+    return tuple(given) if isinstance(given, list | tuple) else (given,)
 
 
 def _count(name: str, value: int) -> int:

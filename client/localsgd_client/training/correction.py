@@ -42,6 +42,8 @@ class Correction:
         self._sum_parts: list[Tensor] = []
         self._proximal = 0.0
         self._summing = False
+        self._summed: dict[int, Tensor | int] = {}
+        """How many gradients each optimizer has added. A GAN's two may step at different paces."""
         self._sparse: dict[int, int] = {}
         """How many dimensions are sparse, for each parameter that has had a sparse gradient."""
         places = {id(parameter): place for place, parameter in enumerate(weights.parameters())}
@@ -55,6 +57,7 @@ class Correction:
         if sum_gradients and not self._sum_parts:
             self._make_sums()
         self._sum.zero_()
+        self._summed = dict.fromkeys(self._by_optimizer, 0)
         for batch in self._batches:
             if batch.terms[0] is not self._term_parts[batch.places[0]]:
                 for term, place in zip(batch.terms, batch.places, strict=True):
@@ -65,10 +68,17 @@ class Correction:
     @torch.no_grad()
     def apply(self, optimizer: Optimizer, *, first: bool, overflow: Tensor | None) -> None:
         """Correct the gradients. Only a step's `first` ones count in the mean, and no overflow."""
+        if self._summing and first:
+            self._summed[id(optimizer)] += 1 if overflow is None else (overflow == 0).sum()
         for whole in self._by_optimizer[id(optimizer)]:
             if not (batch := whole.training()).parameters:
                 continue
-            gradients = [self._dense_gradient(each, optimizer) for each in batch.parameters]
+            gradients = [
+                self._dense_gradient(each, optimizer)
+                if (gradient := each.grad) is None or gradient.is_sparse
+                else gradient
+                for each in batch.parameters
+            ]
             if self._summing and first:
                 sound = gradients
                 if overflow is not None:
@@ -101,13 +111,16 @@ class Correction:
                     total += batch.sign * float((parameter * term).sum())
         return total
 
-    def mean_gradient(self, steps: int) -> Tensor:
+    def mean_gradient(self) -> Tensor:
         """Return the mean of the round's gradients before correction, as one vector."""
-        for batch in self._batches:
-            if not batch.sums[0].is_cpu:
+        for optimizer, batches in self._by_optimizer.items():
+            steps = max(int(self._summed[optimizer]), 1)
+            for batch in batches:
                 for total, place in zip(batch.sums, batch.places, strict=True):
-                    self._sum_parts[place].copy_(total)
-        return self._sum.div_(steps)
+                    if not total.is_cpu:
+                        self._sum_parts[place].copy_(total)
+                    self._sum_parts[place].div_(steps)
+        return self._sum
 
     def _arrange(self, optimizer: Optimizer, places: dict[int, int]) -> list[_Batch]:
         members = defaultdict(list)
@@ -138,12 +151,13 @@ class Correction:
             ]
 
     def _dense_gradient(self, parameter: Tensor, optimizer: Optimizer) -> Tensor:
+        """Return a dense gradient for a parameter whose own is missing or sparse."""
         gradient = parameter.grad
         if gradient is None:
             gradient = parameter.grad = torch.zeros_like(parameter)
             if isinstance(optimizer, SparseAdam):
                 self._sparse.setdefault(id(parameter), 1)
-        elif gradient.is_sparse:
+        else:
             self._sparse[id(parameter)] = gradient.sparse_dim()
             gradient = gradient.to_dense()
         return gradient

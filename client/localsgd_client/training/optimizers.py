@@ -1,7 +1,9 @@
 """What localsgd needs to know of a user's optimizer, and which optimizers it refuses."""
 
+import math
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
@@ -69,15 +71,46 @@ def check_optimizers(optimizers: Sequence[Optimizer], weights: Weights, correcte
 
 
 def rates(optimizer: Optimizer) -> list[Rate]:
-    """Return SGD's learning rates as they are now, without reading any from a device."""
-    if type(optimizer) is not SGD:
-        return []
-    found = [group["lr"] for group in optimizer.param_groups]
-    return [rate.clone() if isinstance(rate, Tensor) else rate for rate in found]
+    """Return the learning rates as they are now, without reading any from a device."""
+    found = [group.get("lr") for group in optimizer.param_groups]
+    return [rate.clone() if isinstance(rate, Tensor) else rate or 0.0 for rate in found]
+
+
+def full_rate(optimizer: Optimizer) -> float:
+    """Return the largest rate that the groups name, before any scheduler has scaled it."""
+    groups = optimizer.param_groups
+    return max(float(g.get("max_lr") or g.get("initial_lr") or g.get("lr") or 0) for g in groups)
+
+
+def gradient_scale(optimizers: Sequence[Optimizer]) -> float:
+    """Return the root of the sum of the second moments that Adam or RMSprop keeps; otherwise 0."""
+    totals = [
+        moment.sum(dtype=torch.promote_types(moment.dtype, torch.float32))
+        for optimizer in optimizers
+        for state in optimizer.state.values()
+        if isinstance(state, dict)
+        and type(moment := state.get("exp_avg_sq", state.get("square_avg"))) is Tensor
+        and moment.is_floating_point()
+    ]
+    return math.sqrt(abs(sum(map(float, totals))))
+
+
+def trained_parameters(optimizers: Sequence[Optimizer]) -> set[int]:
+    """Return the ids of the parameters that a step would now move."""
+    return {
+        id(parameter)
+        for optimizer in optimizers
+        for group in optimizer.param_groups
+        if group.get("lr") != 0
+        for parameter in group["params"]
+        if parameter.requires_grad
+    }
 
 
 def plain_rate(optimizer: Optimizer, at: Sequence[Rate] | None = None) -> float:
     """Return the learning rate if a step is exactly x −= rate · gradient, and otherwise 0."""
+    if type(optimizer) is not SGD:
+        return 0.0
     found = set(map(float, rates(optimizer) if at is None else at))
     if len(found) != 1 or any(g["momentum"] or g["maximize"] for g in optimizer.param_groups):
         return 0.0
@@ -86,8 +119,9 @@ def plain_rate(optimizer: Optimizer, at: Sequence[Rate] | None = None) -> float:
 
 def step_reach(optimizer: Optimizer, at: Sequence[Rate] | None = None) -> float:
     """Return how far a step takes a steady unit gradient in the end; 0 unless this is SGD."""
-    if not (at := rates(optimizer) if at is None else at):
+    if type(optimizer) is not SGD:
         return 0.0
+    at = at or rates(optimizer)
     group = optimizer.param_groups[0]
     momentum = group["momentum"]
     carried = (1 - group["dampening"]) / (1 - momentum) if 0 < momentum < 1 else 1.0

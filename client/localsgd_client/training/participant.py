@@ -6,25 +6,29 @@ import signal
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.exchange import Bystander, Exchange, Order
 from localsgd_client.connection.link import Patience
 from localsgd_client.model.weights import Weights
 from localsgd_client.training import forms
-from localsgd_client.training.local_state import LocalState
+from localsgd_client.training.bookmark import Bookmark
+from localsgd_client.training.keeper import Keeper
 from localsgd_client.training.metrics import Evaluate, MetricLog, mean_of, read_metrics, show_model
-from localsgd_client.training.optimizers import check_optimizers, innermost, plain_rate
+from localsgd_client.training.optimizers import (
+    check_optimizers,
+    innermost,
+    plain_rate,
+    trained_parameters,
+)
 from localsgd_client.training.ranks import Ranks
-from localsgd_client.training.saved_state import SavedState
+from localsgd_client.training.saved_state import StateFile
 from localsgd_client.training.schedule import Move, Schedule
+from localsgd_client.training.site import Site
 from localsgd_client.training.steps import Steps
 from localsgd_common.errors import ModelError, SettingsError
 from localsgd_protos import training_pb2 as pb
@@ -34,20 +38,6 @@ logger = logging.getLogger("localsgd.client")
 Result = TypeVar("Result")
 # A pass is taken to be endless once it has this many more steps than the site has examples.
 SPARE_STEPS = 10_000
-
-
-@dataclass(frozen=True)
-class Site:
-    """What the user brings."""
-
-    model: nn.Module
-    optimizers: tuple[Optimizer, ...]
-    examples: int
-    evaluate: Evaluate | None
-    evaluation_examples: int
-    private: tuple[str, ...]
-    state_dir: Path | None
-    on_model: Callable[[nn.Module], object] | None
 
 
 @contextlib.contextmanager
@@ -84,13 +74,15 @@ class Participant:
         """A trainer calls `after_step` between its batches, so no round ends inside a step."""
         self.best_round: int | None = None
         self.exchange = Bystander()
+        self.bookmark = Bookmark()
         self._ranks = ranks
-        self._saved: SavedState | None = None
         self._sums_gradients = False
         self._log_is_spoiled = False
         self._callback = ""
         """The name of the user's function that is looking at the global model."""
-        self._shown: tuple[int, int] | None = None
+        self._shown = 0, 0
+        self._has_joined = False
+        """`join` has returned, so `on_model` can refer to the run."""
         self._pass_began = 0
         self._loop_has_ended = False
         self._cleanup = contextlib.ExitStack()
@@ -104,14 +96,16 @@ class Participant:
             self.exchange = Exchange(endpoint, patience)
         self._cleanup.callback(self.exchange.close)
         welcome = self._lead(Exchange.welcome)
-        found = ranks.each(lambda: self._prepare(welcome))
+        found = ranks.each(lambda: self._prepare(welcome, endpoint.name))
         for layout, examples in found[1:]:
             if layout != found[0][0]:
                 raise ModelError("the ranks of this site hold different models or frozen weights")
             if examples != found[0][1]:
                 raise SettingsError("`examples` is the whole site's, so every rank gives the same")
-        if state := self._lead(lambda each: self._read_state(each, welcome.run_id, endpoint.name)):
-            ranks.each(lambda: self._local.restore(state))
+        if state := self._lead(self.keeper.read):
+            ranks.each(lambda: self.keeper.restore(state))
+        file = StateFile(site.state_dir, welcome.run_id, endpoint.name, ".bookmark")
+        self.bookmark.restore(ranks.first(lambda: self.bookmark.open(file)))
         join = pb.Join(layout=self._weights.layout.message, examples=site.examples)
         device = self._weights.parameters()[0].device
         join.device = str(device) if ranks.size == 1 else f"{ranks.size} × {device.type}"
@@ -120,6 +114,7 @@ class Participant:
         self.exchange.join(join)
         self.training = True
         self._await_round()
+        self._has_joined = True
 
     @property
     def weights(self) -> Weights:
@@ -141,6 +136,12 @@ class Participant:
             self._load_final_weights()
             self._loop_has_ended = True
 
+    def load_best(self) -> None:
+        if self.training:
+            raise SettingsError("`load_best` would change the model in the middle of a round")
+        self.end_loop()
+        self.keeper.load_best(self.best_round)
+
     def close(self) -> None:
         self.training = False
         self._cleanup.close()
@@ -149,28 +150,20 @@ class Participant:
         """Do `work` on the first rank, and return its result on all."""
         return self._ranks.first(lambda: work(cast(Exchange, self.exchange)))
 
-    def _prepare(self, welcome: pb.Welcome) -> tuple[pb.Layout, int]:
+    def _prepare(self, welcome: pb.Welcome, name: str) -> tuple[pb.Layout, int]:
         site, optimizers = self.site, [innermost(each) for each in self.site.optimizers]
         self._weights = Weights(site.model, [*welcome.private, *site.private], welcome.frozen_stay)
         check_optimizers(optimizers, self._weights, corrected=welcome.correction != "none")
         self.optimizers = optimizers
         self._data = self.exchange.prepare(welcome, self._weights)
-        self._local = LocalState(optimizers, self._weights.private)
+        self.keeper = Keeper(site, optimizers, self._weights, welcome.run_id, name)
         self.steps = Steps(optimizers, self._weights, self._after_step)
-        self.schedule = Schedule(self.steps, self._ranks, self.exchange.is_interrupted)
+        self.schedule = Schedule(
+            self.steps, self._ranks, self.exchange.is_interrupted, self.bookmark
+        )
         self._cleanup.callback(self.steps.remove)
         self._cleanup.callback(self.end_loop)
         return self._weights.layout.message, site.examples
-
-    def _read_state(self, exchange: Exchange, run_id: str, name: str) -> dict[str, object] | None:
-        if self.site.state_dir is None:
-            return None
-        self._local.require_saveable()
-        self._saved = SavedState(self.site.state_dir, run_id, name)
-        if (state := self._saved.load()) is None:
-            return None
-        exchange.restore(state.pop("exchange"))
-        return state
 
     # Each round
 
@@ -210,11 +203,21 @@ class Participant:
     def _send(self) -> None:
         logged = self._ranks.each(self._capture)
         report, steps = self.exchange.report, self.steps
-        report.steps, report.step_sum = steps.settle(), steps.step_sum
-        report.plain_sgd = steps.plain
+        steps.describe(report)
+        report.idle.extend(self._idle_places())
         report.metrics.extend(mean_of(logged))
         report.compute_seconds = self.schedule.seconds
         self.exchange.send_update(steps.mean_gradient() if self._sums_gradients else None)
+
+    def _idle_places(self) -> Iterator[int]:
+        """Yield the places of the parameters that the script has stopped training."""
+        trained, weights = trained_parameters(self.optimizers), self._weights
+        for place, parameter in enumerate(weights.parameters()):
+            # A GAN freezes each half while the other steps, so being frozen now is not enough.
+            if id(parameter) not in trained and torch.equal(
+                parameter.detach().cpu(), weights.layout.parameters[place].view(self._data)
+            ):
+                yield place
 
     def _capture(self) -> dict[str, float]:
         self.exchange.capture()
@@ -235,22 +238,21 @@ class Participant:
 
     def _merge(self, plan: pb.Plan, order: Order) -> None:
         """Take the global model, show it to the user's functions, and get ready to step."""
-        self._ranks.broadcast(self._data[: self._weights.layout.nbytes])
+        model_bytes = self._data[: self._weights.layout.nbytes]
+        self._ranks.broadcast(model_bytes)
         self._weights.load(self._data)
-        if order.diverged:
-            self._local.roll_back()
-            self._log_is_spoiled = True
-        self._local.mark()
+        self._log_is_spoiled |= self.keeper.take_model(plan, order, model_bytes)
         self._sums_gradients = order.wants_mean_gradient and self._ranks.leads
-        self.steps.begin(self._term_vector(order), order.proximal, self._sums_gradients)
         self.schedule.begin(plan, order.counted_steps)
-        if self.site.state_dir:
-            self._lead(self._save)
+        self.steps.begin(self._term_vector(order), order.proximal, self._sums_gradients)
+        self.bookmark.write()
+        if self.keeper.has_something_to_write:
+            self._lead(self.keeper.write)
         if plan.evaluate and self.site.evaluate:
             self._evaluate(self.site.evaluate)
         # The same model may come twice: to evaluate and then to train, or for a second try.
         shown, self._shown = self._shown, (plan.round, plan.rollbacks)
-        if self.site.on_model and shown not in (None, self._shown):
+        if self.site.on_model and self._has_joined and shown != self._shown:
             self._show("on_model", self.site.on_model)
         self.schedule.start_clock()
 
@@ -285,7 +287,4 @@ class Participant:
     def _load_final_weights(self) -> None:
         with contextlib.suppress(ModelError):  # The user has made another model of it.
             self._weights.load(self._data)
-
-    def _save(self, exchange: Exchange) -> None:
-        assert self._saved is not None
-        self._saved.save(self._local.state() | {"exchange": exchange.state()})
+            self.keeper.undo_private_steps()

@@ -1,49 +1,110 @@
-"""What a client keeps in its `state_dir`, so that a restart loses nothing of its own."""
+"""The files in which a client keeps what is its own, so that a restart loses none of it."""
 
-import os
+import glob
 import pickle
+import sys
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+import platformdirs
 import torch
 
 from localsgd_common.errors import StorageError
+from localsgd_common.files import replacing
 
 FORMAT_VERSION = 1
 
 
-class SavedState:
+def default_folder() -> Path:
+    return platformdirs.user_state_path("localsgd", appauthor=False)
+
+
+class StateFile:
     """One file for each run and client, so that a folder can be shared or used again."""
 
-    def __init__(self, directory: Path, run_id: str, name: str) -> None:
-        self.path = directory / quote(f"{name}-{run_id}.pt", safe="")
-        try:
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"cannot use {directory} for state: {error.strerror}") from None
+    def __init__(self, folder: Path | None, run_id: str, name: str, suffix: str = ".pt") -> None:
+        self.path = (folder or default_folder()) / quote(f"{name}-{run_id}{suffix}", safe="")
 
-    def load(self) -> dict[str, Any] | None:
+    def make_folder(self) -> None:
         try:
-            state: dict[str, Any] = torch.load(self.path, map_location="cpu", weights_only=True)
-        except FileNotFoundError:
-            return None
-        except (OSError, RuntimeError, EOFError, pickle.UnpicklingError):
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
             raise StorageError(
-                f"{self.path} is damaged; delete it to rejoin without the saved state"
+                f"cannot keep state in {self.path.parent}: {error.strerror}; give another "
+                "folder as `state_dir`"
             ) from None
-        if state["format"] > FORMAT_VERSION:
-            raise StorageError(f"{self.path} was written by a newer localsgd; upgrade it")
-        return state
+
+    def load(self, packages: Collection[str] = ()) -> dict[str, Any] | None:
+        """Return the state, which an earlier start may have left in the default folder."""
+        for path in (self.path, default_folder() / self.path.name):
+            try:
+                return read_state(path, packages)
+            except (FileNotFoundError, NotADirectoryError):
+                pass
+            except PermissionError:
+                if path == self.path and path.parent != default_folder():
+                    raise StorageError(f"cannot read {path}: permission denied") from None
+        return None
 
     def save(self, state: dict[str, Any]) -> None:
         """Replace the file in one step, so that a crash leaves the old state or the new."""
-        partial = self.path.with_suffix(".partial")
+        self.make_folder()
         try:
-            with partial.open("wb") as file:
-                torch.save({"format": FORMAT_VERSION, **state}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(self.path)
-        except (OSError, RuntimeError) as error:
+            with replacing(self.path) as temporary:
+                torch.save({"format": FORMAT_VERSION, **state}, temporary)
+        except (OSError, RuntimeError, pickle.PicklingError, TypeError, AttributeError) as error:
             raise StorageError(f"cannot write {self.path}: {error}") from None
+
+
+def read_earlier_run(source: Path, name: str, packages: Collection[str]) -> dict[str, Any]:
+    """Return the state in the file `source`, or the newest of this client's in that folder."""
+    try:
+        if source.is_dir():
+            found = list(source.glob(f"{glob.escape(quote(name, safe=''))}-{'[0-9a-f]' * 16}.pt"))
+            if not found:
+                raise StorageError(f"`private_from`: {source} holds no state of {name}")
+            source = max(found, key=lambda path: path.stat().st_mtime)
+        return read_state(source, packages)
+    except OSError as error:
+        raise StorageError(f"`private_from`: cannot read {source}: {error.strerror}") from None
+
+
+def read_state(path: Path, packages: Collection[str]) -> dict[str, Any]:
+    """Read tensors and plain values, and objects of those classes alone that `packages` define."""
+    load = partial(torch.load, path, map_location="cpu", weights_only=True)
+    try:
+        try:
+            state = load()
+        except pickle.UnpicklingError:
+            classes = _classes_in(path, packages)
+            with torch.serialization.safe_globals(classes):
+                state = load()
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        raise
+    except (OSError, RuntimeError, EOFError, ValueError, pickle.UnpicklingError):
+        raise StorageError(f"{path} is damaged; delete it to rejoin without its state") from None
+    if not isinstance(state, dict) or "format" not in state:
+        raise StorageError(f"{path} is not a client's state")
+    if state["format"] > FORMAT_VERSION:
+        raise StorageError(f"{path} was written by a newer localsgd; upgrade it")
+    return state
+
+
+def _classes_in(path: Path, packages: Collection[str]) -> list[Any]:
+    """Some optimizers keep objects of their own in their state, such as GaLore's projectors."""
+    if not hasattr(torch.serialization, "get_unsafe_globals_in_checkpoint"):
+        raise StorageError(f"{path} is damaged, or holds objects that need torch 2.6 or later")
+    classes = []
+    for name in torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        module, _, attribute = name.rpartition(".")
+        found = getattr(sys.modules.get(module), attribute, None)
+        if not isinstance(found, type) or found.__module__.partition(".")[0] not in packages:
+            raise StorageError(
+                f"{path} holds a `{name}`, which is not from this optimizer's package and so is "
+                "not safe to load; use the optimizer that wrote it, or rejoin without `state_dir`"
+            )
+        classes.append(found)
+    return classes

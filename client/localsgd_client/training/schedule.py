@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from enum import Enum, auto
 
+from localsgd_client.training.bookmark import Bookmark
 from localsgd_client.training.ranks import Ranks
 from localsgd_client.training.steps import Steps
 from localsgd_protos import training_pb2 as pb
@@ -26,13 +27,26 @@ class Move(Enum):
 class Schedule:
     """Measures a round in seconds, passes or steps. Every rank of a site gets the same answers."""
 
-    def __init__(self, steps: Steps, ranks: Ranks, interrupted: Callable[[], bool]) -> None:
+    def __init__(
+        self, steps: Steps, ranks: Ranks, interrupted: Callable[[], bool], bookmark: Bookmark
+    ) -> None:
+        self.jumps = 0
+        """How often a round has begun elsewhere than where this process had got to."""
+        self.own_passes = 0
+        """The passes over its data that this site is known to have made."""
+        self._bookmark = bookmark
         self._steps = steps
         self._ranks = ranks
         self._interrupted = interrupted
-        self.begin(pb.Plan(), 0)
+        self._take_up(pb.Plan(), 0)
 
     def begin(self, plan: pb.Plan, counted_steps: int) -> None:
+        """Start a round, while `steps` still holds the last one's."""
+        step, epoch = self.steps_before + self._steps.settle(), self.epoch
+        self._take_up(plan, counted_steps)
+        self.jumps += self.steps_before != step or (self.counts_passes and self.epoch != epoch)
+
+    def _take_up(self, plan: pb.Plan, counted_steps: int) -> None:
         self.plan = plan
         self.counts_passes = bool(plan.local_epochs) and not plan.seconds
         self.counted_steps = counted_steps
@@ -52,6 +66,23 @@ class Schedule:
     def steps_before(self) -> int:
         """A site that missed rounds of H steps is as far on as the others, so they share a rate."""
         return max(self.plan.steps_before, self.counted_steps)
+
+    @property
+    def step(self) -> int:
+        return self.steps_before + self._steps.at_most
+
+    @property
+    def knows_epoch(self) -> bool:
+        """Whether `epoch` is right even after a jump."""
+        return self.counts_passes or self._bookmark["steps_per_epoch"] > 0
+
+    @property
+    def epoch(self) -> int:
+        if self.counts_passes:
+            return self.plan.epochs_before + self.passes
+        if self.jumps and self.knows_epoch:
+            return int(self.step / self._bookmark["steps_per_epoch"] + 1e-9)
+        return self.own_passes
 
     @property
     def total_steps(self) -> int | None:
@@ -80,6 +111,7 @@ class Schedule:
 
     def after_pass(self) -> Move:
         self.passes += 1
+        self.own_passes += 1
         due = self.counts_passes and self.passes >= self.plan.local_epochs
         return Move.SEND if due and self._steps.settle() else Move.WAIT
 

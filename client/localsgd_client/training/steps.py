@@ -11,8 +11,17 @@ from torch.optim import LBFGS, Optimizer
 
 from localsgd_client.model.weights import Weights
 from localsgd_client.training.correction import Correction
-from localsgd_client.training.optimizers import Rate, held_parameters, plain_rate, rates, step_reach
+from localsgd_client.training.optimizers import (
+    Rate,
+    full_rate,
+    gradient_scale,
+    held_parameters,
+    plain_rate,
+    rates,
+    step_reach,
+)
 from localsgd_common.errors import ModelError
+from localsgd_protos import training_pb2 as pb
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -26,7 +35,11 @@ class Steps:
         self._optimizers = optimizers
         self._weights = weights
         self._after_step = after_step
+        self.before_step: Callable[[], None] = lambda: None
+        """Called before each round's first step; and before all, once `announces_all` is set."""
+        self.announces_all = False
         self._correction: Correction | None = None
+        self._full_rate = full_rate(optimizers[-1])
         self._depth = 0
         self.taken = 0
         """The calls in all rounds, whether or not they came to count."""
@@ -48,7 +61,8 @@ class Steps:
         self.calls = 0
         """Steps asked for, with those that a gradient scaler made the optimizer skip."""
         self._count = 0
-        self.step_sum = 0.0
+        self._step_sum = self._rate_sum = 0.0
+        self._peak_rate = self._full_rate
         self.plain = len(self._optimizers) == 1
         self._unsettled: list[tuple[Tensor | None, list[Rate]]] = []
         self._correcting = vector is not None
@@ -61,7 +75,7 @@ class Steps:
                 optimizer.state.clear()
 
     def settle(self) -> int:
-        """Return how many steps were taken, and total `step_sum`. This may wait for a GPU."""
+        """Return how many steps were taken. This may wait for a GPU."""
         for overflow, at in self._unsettled:
             if overflow is None or not overflow.item():
                 self._tally(at)
@@ -75,11 +89,19 @@ class Steps:
 
     def has_taken(self, count: int) -> bool:
         """Whether the round has this many steps. It waits for a GPU only if that may be so."""
-        return self.at_most >= count and self.settle() >= count
+        return self.calls >= count and self.at_most >= count and self.settle() >= count
+
+    def describe(self, report: pb.Report) -> None:
+        """Fill in what the coordinator needs to weigh the round's steps, and to judge them."""
+        report.steps = self.settle()
+        report.step_sum, report.plain_sgd = self._step_sum, self.plain
+        report.gradient_scale = gradient_scale(self._optimizers)
+        if self._peak_rate > 0:
+            report.peak_rate, report.effort = self._peak_rate, self._rate_sum / self._peak_rate
 
     def mean_gradient(self) -> Tensor:
         assert self._correction is not None
-        return self._correction.mean_gradient(self._count)
+        return self._correction.mean_gradient()
 
     def remove(self) -> None:
         for handle in self._handles:
@@ -90,6 +112,8 @@ class Steps:
         # Hooks fire again when a subclass calls its parent's `step`. The stack tells that from a
         # step that raised.
         self._depth = self._depth + 1 if self._depth and _steps_under_way(optimizer) > 1 else 1
+        if self.announces_all or not self.calls:
+            self.before_step()
         if self._depth > 1 or not self._correcting:
             return None
         if len(args) > 1 and callable(args[1]):
@@ -147,7 +171,11 @@ class Steps:
     def _tally(self, at: list[Rate]) -> None:
         optimizer = self._optimizers[-1]
         self._count += 1
-        self.step_sum += step_reach(optimizer, at)
+        self._step_sum += step_reach(optimizer, at)
+        rate = float(max(at))
+        self._rate_sum += rate
+        if rate > self._peak_rate:
+            self._peak_rate = rate
         self.plain = self.plain and plain_rate(optimizer, at) > 0
 
 

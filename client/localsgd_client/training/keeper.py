@@ -1,0 +1,108 @@
+"""Looks after what is a site's own, through restarts, rejected updates and rollbacks."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from localsgd_client.connection.exchange import Exchange, Order
+from localsgd_client.model.weights import Weights
+from localsgd_client.training.best import BestModel, Copy
+from localsgd_client.training.local_state import LocalState
+from localsgd_client.training.saved_state import StateFile, read_earlier_run
+from localsgd_client.training.site import Site
+from localsgd_common.errors import SettingsError, StorageError
+from localsgd_protos import training_pb2 as pb
+
+logger = logging.getLogger("localsgd.client")
+
+
+class Keeper:
+    """A `state_dir` gets everything. Without one, the default folder gets the private tensors.
+
+    Only the first rank calls `read` and `write`.
+    """
+
+    def __init__(
+        self, site: Site, optimizers: Sequence[Optimizer], weights: Weights, run_id: str, name: str
+    ) -> None:
+        self.file = StateFile(site.state_dir, run_id, name)
+        self._site, self._weights, self._name = site, weights, name
+        self._local = LocalState(optimizers, weights.private)
+        self._best = BestModel()
+        self._packages = {type(each).__module__.partition(".")[0] for each in optimizers} - {
+            "torch"
+        }
+        self._rollbacks: int | None = None
+        """As the last model had it. None until this site has taken a model, or restored a state."""
+
+    @property
+    def has_something_to_write(self) -> bool:
+        return bool(self._site.state_dir or self._local.private)
+
+    def read(self, exchange: Exchange) -> dict[str, Any] | None:
+        """Return what every rank must `restore`: this run's state, or else an earlier run's."""
+        site = self._site
+        if site.state_dir:
+            self._local.require_saveable()
+        if site.state_dir or any(not entry.frozen for entry in self._weights.private):
+            self.file.make_folder()
+        if (site.state_dir or self._weights.private) and (state := self.file.load(self._packages)):
+            if chain := state.pop("exchange", None):
+                exchange.restore(chain)
+            return {"rollbacks": 0} | state
+        if not site.private_from:
+            return None
+        earlier = read_earlier_run(site.private_from, self._name, self._packages)
+        if not (private := earlier.get("private")):
+            raise StorageError(f"`private_from`: {site.private_from} holds no private tensors")
+        return {"private": private, "rollbacks": None}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._local.restore(state)
+        self._best.restore(state)
+        self._rollbacks = state["rollbacks"]
+
+    def write(self, exchange: Exchange) -> None:
+        everything = self._site.state_dir is not None
+        state = self._local.state(everything) | {"rollbacks": self._rollbacks}
+        if everything:
+            state |= self._best.state() | {"exchange": exchange.state()}
+        self.file.save(state)
+
+    def take_model(self, plan: pb.Plan, order: Order, data: Tensor) -> bool:
+        """Note a new global model, and drop any training that diverged. Return whether any did."""
+        round, is_fresh = plan.round - 1, self._rollbacks is None
+        went_back = not is_fresh and plan.rollbacks != self._rollbacks
+        self._rollbacks = plan.rollbacks
+        if went_back or order.diverged:
+            self._local.roll_back(round if went_back else plan.sound_round)
+        self._local.mark(round, plan.sound_round)
+        if self._site.keep_best:
+            copy = Copy(round=round, data=data.clone(), private=self._local.private)
+            self._best.see(copy, order.best_round, went_back)
+        if is_fresh and order.counted_steps and self._local.private:
+            logger.warning(
+                "this site has trained in this run, but %s is missing, so its private tensors "
+                "start over; keep `state_dir` where it outlives the machine or container",
+                self.file.path,
+            )
+        return went_back or order.diverged
+
+    def undo_private_steps(self) -> None:
+        self._local.load_private(self._local.private)
+
+    def load_best(self, round: int | None) -> None:
+        if not self._site.keep_best:
+            raise SettingsError("`load_best` needs `keep_best=True` in `join`")
+        if round is None:
+            raise SettingsError("no round is the best, because none was scored; give `evaluate`")
+        if (copy := self._best.find(round)) is None:
+            raise StorageError(
+                f"round {round} is the best, but this site missed it or has restarted without "
+                "`state_dir`; the coordinator has it as best.safetensors"
+            )
+        self._weights.load(copy["data"])
+        self._local.load_private(copy["private"])

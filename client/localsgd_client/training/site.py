@@ -1,0 +1,26 @@
+"""What the user brings to a run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+from torch.optim import Optimizer
+
+from localsgd_client.training.metrics import Evaluate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Site:
+    """The arguments of `join` that concern training, once they have been checked."""
+
+    model: nn.Module
+    optimizers: tuple[Optimizer, ...]
+    examples: int
+    evaluate: Evaluate | None
+    evaluation_examples: int
+    on_model: Callable[[nn.Module], object] | None
+    keep_best: bool
+    private: tuple[str, ...]
+    private_from: Path | None
+    state_dir: Path | None
