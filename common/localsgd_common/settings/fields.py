@@ -103,6 +103,7 @@ class RoundSettings(_Group):
     def _limit_size(cls, table: dict[str, JsonValue]) -> dict[str, JsonValue]:
         if (size := len(json.dumps(table, allow_nan=False))) > MAX_CONFIG_BYTES:
             raise ValueError(f"it takes {size:,} bytes, and the limit is {MAX_CONFIG_BYTES:,}")
+        json.dumps(table, ensure_ascii=False).encode()  # Refuses text that is not valid Unicode.
         return table
 
 

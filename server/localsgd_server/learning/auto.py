@@ -59,7 +59,8 @@ class Strength(BaseModel):
         if diverged > self.plain_rejected:
             return f"{self.give_up()}: a client diverged, perhaps because of it"
         ratio = drift / self.plain_drift if self.plain_drift else 1.0
-        reason = f"the sites drift apart {ratio:.0%} as much as without it"
+        share = f"{ratio:.0%}" if ratio >= 0.01 else "under 1%"
+        reason = f"the sites drift apart {share} as much as without it"
         if ratio > FAILS_ABOVE:
             self.strength /= 2
             if ratio > BLOWS_UP_ABOVE or self.strength < WEAKEST_CORRECTION:

@@ -1,7 +1,7 @@
 """Where the time of some rounds went, and which sites hold the run up."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import median
 
 from localsgd_common.status import RoundRecord
@@ -35,7 +35,7 @@ def make_timeline(records: Sequence[RoundRecord]) -> Timeline:
                 transferring=client.transfer_seconds,
                 waiting=client.wait_seconds,
             )
-    holdup = find_holdup(records)
+    holdup, gone = find_holdup(records), _gone(records)
 
     def urgency(lane: Lane) -> tuple[float, int, float, str]:
         busy = sum(each.computing + each.transferring for each in lane.rounds.values())
@@ -49,7 +49,11 @@ def make_timeline(records: Sequence[RoundRecord]) -> Timeline:
         lanes=ranked[:LANES],
         holdup=holdup,
         summary=" ".join(
-            [*_describe_pace(holdup, ranked), *_describe_misses(ranked, len(records))]
+            [
+                *_describe_pace(holdup, len(lanes) - len(gone)),
+                *_describe_misses([lane for lane in ranked if lane.name not in gone], len(records)),
+                *_describe_gone(gone),
+            ]
         ),
     )
 
@@ -62,6 +66,8 @@ def find_holdup(records: Sequence[RoundRecord]) -> Holdup:
         for client in record.clients:
             busy = client.compute_seconds + client.transfer_seconds
             shares[client.name].append(busy / max(record.seconds, busy, 1e-9))
+    for name in _gone(records):
+        shares.pop(name, None)
     if len(shares) < 2:
         return Holdup()
     usual = {name: median(own) for name, own in shares.items()}
@@ -83,9 +89,19 @@ def find_holdup(records: Sequence[RoundRecord]) -> Holdup:
     )
 
 
-def _describe_pace(holdup: Holdup, lanes: Sequence[Lane]) -> list[str]:
+def _gone(records: Sequence[RoundRecord]) -> dict[str, int]:
+    """Return each site that missed a round and has not been asked since, with that round."""
+    missed: dict[str, int] = {}
+    for record in records:
+        for name in (*record.rejected, *(client.name for client in record.clients)):
+            missed.pop(name, None)
+        missed |= dict.fromkeys(record.missing, record.round)
+    return {name: round for name, round in missed.items() if round < records[-1].round}
+
+
+def _describe_pace(holdup: Holdup, sites: int) -> list[str]:
     if not holdup.slow:
-        return ["No site is steadily slower than the others."] if len(lanes) > 1 else []
+        return ["No site is steadily slower than the others."] if sites > 1 else []
     names = _listing([f"{name} ({factor:.1f}×)" for name, factor in holdup.slow.items()])
     return [
         f"{names} {'takes' if len(holdup.slow) == 1 else 'take'} longer than a typical site.",
@@ -96,6 +112,11 @@ def _describe_pace(holdup: Holdup, lanes: Sequence[Lane]) -> list[str]:
 def _describe_misses(lanes: Sequence[Lane], rounds: int) -> list[str]:
     misses = [f"{lane.name} ({len(lane.missed)})" for lane in lanes if lane.missed]
     return [f"Rounds missed, of the last {rounds}: {_listing(misses)}."] if misses else []
+
+
+def _describe_gone(gone: Mapping[str, int]) -> list[str]:
+    since = [f"{name} (since round {round})" for name, round in sorted(gone.items())]
+    return [f"Not taking part: {_listing(since)}."] if gone else []
 
 
 def _listing(items: Sequence[str]) -> str:

@@ -87,15 +87,19 @@ def test_names_stay_text(tmp_path, open_page):
     evaluation = run.history.evaluations()[0].model_copy(update={"worst": worst})
     run.current.clients[0].device = HOSTILE
     run.set(reason=HOSTILE, advice=HOSTILE, evaluation=evaluation)
+    run.set(config={HOSTILE: HOSTILE}, in_force=[HOSTILE])
     with serving(run) as url:
         page = open_page(url)
         page.wait_for_function("() => document.getElementById('training').data?.length === 4")
         assert curves(page, "training", 10)["__proto__"][1] == loss_of(1, 1)
         page.hover("#training")
-        for place in ["#readout", "#legend", "#tiles", "#timeline", "#faults"]:
+        for place in ["#readout", "#legend", "#tiles", "#timeline", "#faults", "#facts", "#auto"]:
             expect(page.locator(place)).to_contain_text(HOSTILE)
         expect(page.locator("#clients").get_by_text(HOSTILE)).to_have_count(2)
-        expect(page.locator("main img, main .card a")).to_have_count(0)
+        page.click("#change")
+        expect(page.locator("#config-fields")).to_contain_text(HOSTILE)
+        expect(page.locator("#config-fields input")).to_have_value(HOSTILE)
+        expect(page.locator("main img, main .card a, dialog img")).to_have_count(0)
 
 
 def test_a_thousand_clients_on_a_remote_dark_phone(tmp_path, open_page, monkeypatch):

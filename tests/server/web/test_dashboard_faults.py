@@ -127,6 +127,11 @@ def test_slow_sites_with_long_names_are_readable_on_a_phone(tmp_path, open_page)
         page.tap("h1")
         expect(page.locator("#readout")).to_be_hidden()
 
+        run.compute_seconds = [1 + index / 100 for index in range(18)]
+        run.train(12)
+        expect(page.locator("#holdup")).to_contain_text("No site is steadily slower")
+        expect(page.locator("#timeline .slow")).to_have_count(0)
+
 
 def test_changes_are_reversible_and_a_failed_one_keeps_its_dialog(run, open_page):
     run.train(5)

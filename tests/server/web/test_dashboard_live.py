@@ -68,8 +68,8 @@ class Sites:
                 optimizer.param_groups[0]["lr"] = self.rates[name]
                 optimizer.zero_grad()
                 (loss := error(model)).backward()
-                run.log(loss=loss)
                 optimizer.step()
+                run.log(loss=loss)
 
 
 @pytest.fixture
@@ -95,6 +95,9 @@ def test_a_lost_site_stays_in_view_through_a_restart_the_end_and_a_rerun(begin, 
     sites.train_to(6)
     first, carol = page.locator("#tiles > div").first, page.locator("#clients tbody tr").first
     expect(first).to_contain_text("2 of 3 sites, without carol")
+    expect(tile(page, "sites")).to_contain_text("2 of 31 left the run")
+    expect(page.locator("#tiles > div").last).to_contain_text("2 of 3 sites")  # Heterogeneity.
+    expect(page.locator("#holdup")).to_contain_text("Not taking part: carol (since round 4)")
     expect(page.locator("h1")).to_have_text("6 of 8 rounds")
     row, drawn = carol.locator("td").all_text_contents(), curves(page, "training", 6)
     assert row[:2] == ["carol", "left"]

@@ -67,6 +67,9 @@ def test_the_api_steers_a_run(tmp_path):
         weight = load(http.get("/model").content)["weight"].item()
         assert weight == pytest.approx(2 * (1 - 0.98 ** (2 * paused_at)), rel=1e-4)
         assert http.patch("/settings", json={"rounds": 1}).status_code == 409
+        json_body = {"Content-Type": "application/json"}
+        refused = http.patch("/settings", content=r'{"config": {"a": "\ud800"}}', headers=json_body)
+        assert (refused.status_code, "`config`" in refused.text) == (409, True)
         http.patch("/settings", json={"rounds": paused_at + 4, "local_steps": 5}).raise_for_status()
         assert server.status()["round"] == paused_at
         http.post("/resume").raise_for_status()

@@ -57,3 +57,13 @@ def test_the_summary_names_slow_and_missing_sites(tmp_path):
         "Rounds missed, of the last 12: gone (2)."
     )
     assert make_timeline([]).summary == make_timeline(rounds_of(tmp_path, [1])).summary == ""
+
+
+def test_a_slow_site_that_has_gone_holds_nothing_up(tmp_path):
+    records = rounds_of(tmp_path, [10, 10, 30], noise=0)
+    for record in records[8:]:
+        record.clients.pop()
+    records[8].missing = ["s2"]
+    assert make_timeline(records).summary == (
+        "No site is steadily slower than the others. Not taking part: s2 (since round 9)."
+    )
