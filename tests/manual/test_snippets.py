@@ -43,12 +43,17 @@ def accuracy(names):
     return (names["model"](names["test_x"]).argmax(1) == names["test_y"]).float().mean()
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/your-own-model.md"])
-def test_the_training_loop(tmp_path, names, page):
-    with ServerThread(tmp_path / "run", clients=1, rounds=3, insecure=False) as server:
+LOOPS = [block("README.md", "python", "localsgd.join"), *blocks("docs/your-own-model.md", "python")]
+
+
+@pytest.mark.parametrize("snippet", LOOPS, ids=range(len(LOOPS)))
+def test_the_training_loops(tmp_path, names, snippet):
+    settings = {"clients": 1, "rounds": 3, "evaluate_every": 1, "config": {"lr": 0.3}}
+    with ServerThread(tmp_path / "run", insecure=False, **settings) as server:
         server.invite("alice")
-        exec(block(page, "python", "localsgd.join"), names)
-        torch.testing.assert_close(dict(names["model"].state_dict()), server.model())
+        exec(snippet, names)
+        expected = server.model(f"{'best' if 'load_best' in snippet else 'model'}.safetensors")
+        torch.testing.assert_close(dict(names["model"].state_dict()), expected)
     assert accuracy(names) > 0.9
 
 

@@ -35,7 +35,8 @@ class Loops:
         self._may_resume = True
         """No batch has been given yet, so those from before a restart can still be passed over."""
         self._is_partial = False
-        """The epoch under way was taken up in its middle."""
+        """The pass under way was taken up in its middle."""
+        self._whole_passes = self._steps_in_them = 0
         self._batch_watch = StallWatch(participant.optimizers, "batches")
         self._epoch_watch = StallWatch(participant.optimizers, "epochs")
         self._poll_watch = StallWatch(participant.optimizers, "turns of the loop")
@@ -63,7 +64,7 @@ class Loops:
             raise forms.ran_on_after_leaving()
 
     def epochs(self) -> Iterator[int]:
-        participant, whole_epochs, whole_steps = self._participant, 0, 0
+        participant = self._participant
         self._enter("epochs")
         try:
             while participant.training:
@@ -72,11 +73,7 @@ class Loops:
                 self._is_partial = False
                 yield self._schedule.epoch
                 self._may_resume = False
-                if participant.training and not self._is_partial:
-                    whole_epochs += 1
-                    whole_steps += self._steps.taken - began
-                    self._bookmark["steps_per_epoch"] = whole_steps / whole_epochs
-                self._end_pass()
+                self._end_pass(began)
         finally:
             self._open.remove("epochs")
         participant.end_loop()
@@ -97,6 +94,7 @@ class Loops:
             self._align()
             first = True
             while participant.training:
+                began = self._steps.taken
                 length = yield from self._one_pass(loader, skip, counts=outermost)
                 if length == 0:
                     raise _empty(first)
@@ -107,9 +105,9 @@ class Loops:
                     passes, skip = divmod(skip, length)
                     self._schedule.own_passes += passes
                 else:
-                    skip = 0
+                    self._is_partial, skip = skip > 0, 0
                     if outermost:
-                        self._end_pass()
+                        self._end_pass(began)
                 _advance_sampler(loader, passes)
         finally:
             self._open.remove("batches")
@@ -160,9 +158,15 @@ class Loops:
                 return None
         return length
 
-    def _end_pass(self) -> None:
-        if self._participant.training:
-            self._participant.after_pass()
+    def _end_pass(self, began: int) -> None:
+        """A pass has ended, which `began` when the site had taken that many steps."""
+        if not self._participant.training:
+            return
+        if not self._is_partial and (self._pacers or "epochs" in self._open):
+            self._whole_passes += 1
+            self._steps_in_them += self._steps.taken - began
+            self._bookmark["steps_per_epoch"] = self._steps_in_them / self._whole_passes
+        self._participant.after_pass()
 
     def _align(self) -> None:
         for pacer in self._pacers:

@@ -51,6 +51,11 @@ class Schedule:
         self.counts_passes = bool(plan.local_epochs) and not plan.seconds
         self.counted_steps = counted_steps
         """The steps in this site's updates that have counted."""
+        self.steps_before = max(plan.steps_before, counted_steps)
+        """With those of the rounds that the site missed, so that all sites share one schedule."""
+        length = self._bookmark["steps_per_epoch"]
+        if plan.epochs_before * length - self.steps_before > length / 2:
+            self.steps_before = round(plan.epochs_before * length)
         self.passes = 0
         """The passes over the data that have ended in this round."""
         self.start_clock()
@@ -61,11 +66,6 @@ class Schedule:
     @property
     def seconds(self) -> float:
         return time.monotonic() - self._began
-
-    @property
-    def steps_before(self) -> int:
-        """A site that missed rounds of H steps is as far on as the others, so they share a rate."""
-        return max(self.plan.steps_before, self.counted_steps)
 
     @property
     def step(self) -> int:

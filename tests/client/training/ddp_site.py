@@ -55,6 +55,24 @@ def restarted(site, address):
     return first | {"momentum": momentum, "restored": restored}
 
 
+def by_epochs(site, address):
+    """Leave after one round, and come back as a new process would."""
+    rates, heads = [], []
+    for each in (site, Rank()):
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(each.optimizer, 0.5)
+        with each.join(address, scheduler=scheduler, private=["2.*"]) as run:
+            heads.append(each.model.module[2].weight.detach().clone())
+            for epoch in run.epochs():
+                if each is site and epoch == 1:
+                    heads.append(each.model.module[2].weight.detach().clone())
+                    run.leave()
+                    break
+                rates.append(scheduler.get_last_lr()[0])
+                each.step()
+                scheduler.step()
+    return {"rates": rates, "heads": heads}
+
+
 def deserted(site, address):
     with site.join(address) as run:
         while site.rank == 0 and not run.finished:
@@ -79,6 +97,7 @@ SCENARIOS = {
     "timed": lambda site, address: site.train(address, pause=0.01),
     "stopped": Rank.train,
     "restarted": restarted,
+    "by_epochs": by_epochs,
     "examples": lambda site, address: site.join(address, examples=1 + site.rank),
     "typo": lambda site, address: site.join(address, private=["x"] * site.rank),
     "refused": Rank.train,

@@ -48,6 +48,7 @@ def played(tmp_path_factory):
         "timed": alone | {"round_seconds": 0.1},
         "stopped": alone | {"local_steps": 10**9},
         "restarted": alone,
+        "by_epochs": {"clients": 1, "rounds": 3, "local_epochs": 1},
         "examples": alone,
         "typo": alone,
         "refused": alone | {"init": folder / "other.safetensors"},
@@ -84,6 +85,13 @@ def test_every_rank_gets_the_saved_state(played):
     for outcome in played[1]["restarted"]:
         assert len(outcome["restored"]) == 4
         torch.testing.assert_close(outcome["restored"], outcome["momentum"], rtol=0, atol=0)
+
+
+def test_every_rank_carries_on_with_its_rate_and_private_layers(played):
+    for outcome in played[1]["by_epochs"]:
+        assert outcome["rates"] == [0.05, 0.025, 0.0125]
+        fresh, trained, restored = outcome["heads"]
+        assert torch.equal(restored, trained) and not torch.equal(fresh, trained)
 
 
 @pytest.mark.parametrize(

@@ -172,6 +172,33 @@ def test_the_usual_loops_need_no_file_to_carry_on(tmp_path, monkeypatch, form, l
     assert record(tmp_path / "broken", form, length, [31], move_house) == unbroken
 
 
+def test_an_epoch_script_without_its_bookmark_catches_up_after_one_epoch(tmp_path, monkeypatch):
+    def move_house():
+        monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "elsewhere"))
+
+    unbroken = record(tmp_path / "unbroken", Script.by_epoch, "steps")
+    broken = record(tmp_path / "broken", Script.by_epoch, "steps", [17], move_house)
+    assert [step for step in unbroken if broken[step] != unbroken[step]] == [*range(15, 22)]
+
+
+def test_under_local_epochs_a_rejected_round_leaves_no_lag(tmp_path):
+    def take_part(server, name):
+        script = Script({})
+        scheduler = warm_up_and_cosine(script.optimizer, 42)
+        with server.join(name, script.model, script.optimizer, scheduler=scheduler) as script.run:
+            for batch in script.run.batches(script.loader):
+                if (name, script.run.step) == ("b", 20):
+                    script.model.bias.data.fill_(torch.nan)
+                script.step(batch)
+                scheduler.step()
+        return script.seen
+
+    with ServerThread(tmp_path / "run", clients=2, min_clients=1, **LENGTHS["epochs"]) as server:
+        a, b = results(in_thread(take_part, server, name) for name in "ab")
+        assert [list(record.rejected) for record in server.rounds()] == [[], ["b"], []]
+    assert a == b
+
+
 def test_a_site_that_is_sampled_follows_the_rates_of_the_whole_run(tmp_path):
     def take_part(server, name):
         script = Script({})
