@@ -33,7 +33,7 @@ from localsgd_server.storage.folder import RunFolder
 from localsgd_server.transport.service import TrainingService
 from support.raw_client import spec
 
-VALUES = 768
+VALUES, RATE = 768, 0.01
 LAYOUT = pb.Layout(tensors=[spec(shape=[VALUES])])
 
 
@@ -164,6 +164,7 @@ class SteppedSite:
         self.weights = torch.ones(VALUES)
         self.call = self.ending = None
         self.stuck_until = self.offline_until = 0.0
+        self.held_until = {"up": 0.0, "down": 0.0}
         self.next_scale = 1.0
         """The length of its next update, against the usual one."""
         self.garbles = set()
@@ -174,11 +175,12 @@ class SteppedSite:
         now, call, protocol = time.monotonic(), self.call, self.protocol
         can_dial = self._world.coordinator and now >= self.offline_until
         has_work = not self.ending and (self._start or protocol.has_news)
+        has_mail = call and (call.down.qsize() or call.handler.done())
         possible = {
             self._dial: can_dial and protocol.stream is Stream.DOWN,
             self._send: call and self._outbox and len(call.up) < 2,
-            self._deliver: call and call.up,
-            self._receive: call and (call.down.qsize() or call.handler.done()),
+            self._deliver: call and call.up and now >= self.held_until["up"],
+            self._receive: has_mail and now >= self.held_until["down"],
             self._train: has_work and now >= self.stuck_until,
         }
         return [move for move, is_possible in possible.items() if is_possible]
@@ -249,7 +251,7 @@ class SteppedSite:
                 codec = make_codec(news.compression, news.top_k)
                 self._replica = Replica(Framings(Layout(LAYOUT), codec, news.sections))
                 self._chain = Chain(self._replica.framings)
-                join = pb.Join(layout=LAYOUT, examples=1, evaluates=True)
+                join = pb.Join(layout=LAYOUT, examples=1, evaluates=True, plain_rate=RATE)
                 self._queue(self.protocol.join(join, self._replica))
             case pb.Start():
                 self._start, self._report = news, pb.Report(ticket=news.ticket)
@@ -281,10 +283,10 @@ class SteppedSite:
         elif plan.task == pb.Plan.TRAIN:
             scale, self.next_scale = self.next_scale, 1.0
             gradient = torch.randn(VALUES, generator=torch.Generator().manual_seed(len(updates)))
-            self.weights -= 0.01 * scale * gradient
+            self.weights -= RATE * scale * gradient
             if self._term.shift is not None:
-                self.weights -= 0.01 * self._term.shift
-            report.steps, report.step_sum = 1, 0.01
+                self.weights -= RATE * self._term.shift
+            report.steps, report.step_sum, report.plain_sgd = 1, RATE, True
             report.metrics.add(name="loss", value=self._world.loss())
             report.metrics.add(name="update", value=len(updates))
             weights, shift = self.weights.clone(), self._term.shift

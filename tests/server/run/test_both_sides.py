@@ -34,11 +34,12 @@ from support.stepped import VALUES, SteppedCoordinator, SteppedSite
 
 NAMES = ("alice", "bob", "carol")
 SECONDS_TO_FINISH = 120
+SAVE = Checkpoints.save
 FIXED_SETTINGS = {"clients": 3, "evaluate_every": 1, "grace": 1, "round_timeout": 3}
 SETTINGS = st.fixed_dictionaries(
     {"rounds": st.integers(1, 6)},
     optional={
-        "algorithm": st.just("scaffold"),
+        "algorithm": st.sampled_from(["scaffold", "scaffnew"]),
         "compression": st.just("int8"),
         "clients_per_round": st.just(2),
         "required": st.just(["bob"]),
@@ -55,13 +56,15 @@ class Fault(NamedTuple):
     seconds: float
 
 
-SITE_FAULTS = ["cut", "cut_unnoticed", "stall", "kill_site", "leave", "revoke"]
-UPDATE_FAULTS = ["send_nan", "send_wild", "garble_up", "garble_down", "blow_up"]
-COORDINATOR_FAULTS = ["kill_coordinator", "roll_back", "pause", "stop", "extend"]
+KINDS = [
+    *("cut", "cut_unnoticed", "hold_uplink", "hold_downlink", "garble_up", "garble_down"),
+    *("stall", "kill_site", "leave", "revoke", "send_nan", "send_wild", "blow_up"),
+    *("kill_coordinator", "fill_disk", "roll_back", "extend", "change_steps", "pause", "stop"),
+]
 FAULTS = st.builds(
     Fault,
     st.integers(0, 120),
-    st.sampled_from(SITE_FAULTS + UPDATE_FAULTS + COORDINATOR_FAULTS),
+    st.sampled_from(KINDS),
     st.sampled_from(NAMES),
     st.sampled_from([0.0, 0.3, 2.0, 5.0, 20.0]),  # Around the grace, the deadline and a resume's.
 )
@@ -85,7 +88,7 @@ class World:
         self.random, self.now = random.Random(seed), 1000.0
         self.coordinator, self.sites = None, {}
         self.updates, self.on_disk, self.last_of_round = [], {}, {}
-        self.until = dict.fromkeys([*NAMES, "start", "resume", "blown_up"], 0.0)
+        self.until = dict.fromkeys([*NAMES, "start", "resume", "blown_up", "full"], 0.0)
         self.bad_answers = 0
         self.counted = []
         self.well_since = dict.fromkeys(NAMES, 0.0)
@@ -135,6 +138,12 @@ class World:
 
     def everyone_has_finished(self):
         return len([site for site in self.sites.values() if site.ending]) == len(NAMES)
+
+    def save(self, checkpoints, round, state, *kept):
+        if self.now < self.until["full"]:
+            raise OSError("the disk is full")
+        SAVE(checkpoints, round, state, *kept)
+        self.on_save(round, state)
 
     def loss(self):
         return 1e6 if self.now < self.until["blown_up"] else 1.0
@@ -211,6 +220,14 @@ class World:
     def cut_unnoticed(self, site, until):
         site.cut(unnoticed_for=until - self.now)
 
+    def hold_uplink(self, site, until):
+        site.held_until["up"] = until
+        self.is_unwell(site, until)
+
+    def hold_downlink(self, site, until):
+        site.held_until["down"] = until
+        self.is_unwell(site, until)
+
     def stall(self, site, until):
         site.stuck_until = until
         self.is_unwell(site, until)
@@ -254,6 +271,14 @@ class World:
         self.coordinator, self.until["start"] = None, until
         for site in self.sites.values():
             site.cut()
+
+    def fill_disk(self, _, until):
+        self.until["full"] = until
+
+    def change_steps(self, *_):
+        """After a restart, the open round then has another plan than the sites' answers."""
+        if self.coordinator and not self.coordinator.run.training_is_over:
+            self.coordinator.run.change({"local_steps": self.random.randint(1, 9)})
 
     def roll_back(self, _, until):
         if self.on_disk:
@@ -306,7 +331,7 @@ def play(settings, is_large, seed, faults):
         patch.setattr(framing, "CHUNK_BYTES", 512 if "compression" in settings else 1024)
         if is_large:  # Learning and writing then take a while, during which sites carry on.
             patch.setattr(coordinator, "THREAD_ABOVE_BYTES", 0)
-        after_each_call(patch, Checkpoints, "save", lambda _, *given: world.on_save(*given[:2]))
+        patch.setattr(Checkpoints, "save", lambda *given: world.save(*given))
         after_each_call(patch, Roster, "mark_late", lambda _, name: world.on_late(name))
         after_each_call(patch, RoundMachine, "__init__", lambda it, _: phases.add(it.phase))
         after_each_call(patch, RoundMachine, "_move", lambda it, _: phases.add(it.phase))
