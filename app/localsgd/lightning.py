@@ -1,19 +1,68 @@
 """Joins a run from Lightning: `Trainer(max_epochs=-1, callbacks=[LocalSGDCallback(invite)])`."""
 
+from collections import ChainMap
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
-from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
 
-from localsgd_client.trainer_run import TrainerRun
+from localsgd.lightning_schedules import Length, Schedules, epoch_steps
+from localsgd_client.trainer_progress import expected_progress
+from localsgd_client.trainer_run import TrainerRun, early_stopping_refusal, size_of
+from localsgd_common.errors import SettingsError
+
+_UNSET_MAX_EPOCHS = 1000  # What Lightning puts in place of a limit that was not given.
+_TUNERS = (callbacks.BatchSizeFinder, callbacks.LearningRateFinder)
+_AVERAGERS = (callbacks.StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", ()))
 
 
 class LocalSGDCallback(TrainerRun, Callback):
     """Makes `Trainer.fit` one client of a run, and stops it when the run has finished."""
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage != "fit":
+            return
+        self.close()
+        self.run = None
+        for callback in trainer.callbacks:  # type: ignore[attr-defined]
+            _refuse_unless_compatible(callback)
+        # The round ends in this callback's hooks, and the others should see its result.
+        trainer.callbacks = sorted(  # type: ignore[attr-defined]
+            trainer.callbacks,  # type: ignore[attr-defined]
+            key=lambda each: (not isinstance(each, _TUNERS), each is not self),
+        )
+        if (trainer.max_epochs, trainer.max_steps) == (_UNSET_MAX_EPOCHS, -1):
+            self._replace(trainer.fit_loop, "max_epochs", -1)
+        welcome = self._read_welcome(pl_module, trainer.world_size)
+
+        def total_steps() -> int:
+            if self.run:
+                return self._progress().total
+            return expected_progress(welcome, epoch_steps(trainer)).total
+
+        self._length = Length(trainer, total_steps)
+        self._undo.enter_context(self._length.shown())
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # The optimizers have been configured, and no checkpoint has been loaded into them yet.
+        self._schedules = Schedules(trainer, self._length)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._join(pl_module, trainer.optimizers, trainer.train_dataloader, trainer.world_size):
-            trainer.should_stop = True
+        self._epoch_steps = epoch_steps(trainer)
+        self._show_global_to(trainer.fit_loop.epoch_loop.val_loop, "run")
+        self._show_global_to(trainer, "save_checkpoint")
+        self._join(
+            pl_module,
+            trainer.optimizers,
+            trainer.train_dataloader,
+            trainer.world_size,
+            (lambda: _validate(trainer)) if trainer.enable_validation else None,
+            evaluation_examples=size_of(trainer.val_dataloaders),
+        )
+        if self._is_training and not trainer.global_step:
+            self._carry_on(trainer, self._progress().step)
+        self._undo.enter_context(self._schedules.taken_over())
+        self._follow_run(trainer)
 
     def on_train_batch_end(
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
@@ -22,13 +71,84 @@ class LocalSGDCallback(TrainerRun, Callback):
         if isinstance(outputs, Mapping) and outputs.get("loss") is not None:
             # Lightning has divided it by the number of accumulated batches.
             self.run.log(loss=outputs["loss"] * trainer.accumulate_grad_batches)
-        if self.run.finished:
-            trainer.should_stop = True
+        self._after_batch(ends_pass=trainer.is_last_batch)
+        self._follow_run(trainer)
 
-    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._end(None if trainer.should_stop else "set `max_epochs=-1`, and the run will stop it")
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if trainer.is_last_batch:  # A module may skip the rest of an epoch.
+            self._after_pass()
+        self._follow_run(trainer)
+
+    def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        # Not in `on_train_end`, which a trainer that is already at its limit never calls.
+        if trainer.should_stop:
+            advice = "remove `max_time`, or whatever sets `should_stop`, and the run will stop it"
+            self._end("was stopped", advice)
+        else:
+            advice = "set `max_epochs=-1` and no `max_steps`, and the run will stop it"
+            self._end("ran out of steps", advice)
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
         self.close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if stage == "fit":  # A tuner ends the fit without `on_fit_end`.
+            self.close()
+
+    def _follow_run(self, trainer: Trainer) -> None:
+        if self._is_training:
+            self._schedules.seek(self._progress())
+        elif not trainer.should_stop:
+            trainer.should_stop = True
+            self._replace(trainer.fit_loop, "min_epochs", 0)
+            self._replace(trainer.fit_loop.epoch_loop, "min_steps", None)
+
+    def _carry_on(self, trainer: Trainer, step: int) -> None:
+        """Put a new trainer's counters, and its place in the data, where the site is in the run."""
+        loop = trainer.fit_loop.epoch_loop
+        loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
+        loop.manual_optimization.optim_step_progress.total.completed = step * len(
+            trainer.optimizers
+        )
+        loop._batches_that_stepped = step
+        if not (step and self._epoch_steps):
+            return
+        epochs, steps = divmod(step, self._epoch_steps)
+        trainer.fit_loop.epoch_progress.increment_by(epochs)
+        loop.batch_progress.total.increment_by(epochs * int(trainer.num_training_batches))
+        start_epoch, to_skip = loop.on_run_start, steps * trainer.accumulate_grad_batches
+
+        def start_in_mid_epoch(fetcher: Any) -> None:
+            nonlocal to_skip
+            start_epoch(fetcher)
+            for _ in range(to_skip):
+                next(fetcher)
+            loop.batch_progress.increment_by(to_skip)
+            to_skip = 0
+
+        self._replace(loop, "on_run_start", start_in_mid_epoch)
+
+
+def _refuse_unless_compatible(callback: Callback) -> None:
+    if isinstance(callback, callbacks.EarlyStopping):
+        raise early_stopping_refusal(callback, callback.monitor)
+    if isinstance(callback, _AVERAGERS):
+        raise SettingsError(
+            f"{type(callback).__name__} would average this site's own steps, and put the result in "
+            "place of the global model. Remove it, and average the global model once a round:\n"
+            "    average = torch.optim.swa_utils.AveragedModel(module)\n"
+            "    LocalSGDCallback(invite, on_model=average.update_parameters)"
+        )
+
+
+def _validate(trainer: Trainer) -> Mapping[str, SupportsFloat]:
+    """Run the validation loop in mid-epoch, as Lightning does, and return what it has logged."""
+    logs = trainer._logger_connector
+    stage, first_batch = trainer.state.stage, logs._first_loop_iter
+    trainer.validating = True
+    try:
+        return ChainMap(*trainer.fit_loop.epoch_loop.val_loop.run()[::-1])
+    finally:
+        trainer.state.stage, logs._first_loop_iter = stage, first_batch

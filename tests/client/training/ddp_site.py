@@ -82,10 +82,10 @@ def deserted(site, address):
 
 def under(trainer):
     def play(site, address):
-        from models import test_trainers
+        from support import trainers
 
         learner = Learner("bob")
-        getattr(test_trainers, trainer)(address, learner, sys.argv[1], ranks=2)
+        getattr(trainers, trainer)(address, learner, sys.argv[1], ranks=2)
         return {"weights": learner.model.state_dict()}
 
     return play
