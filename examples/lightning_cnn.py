@@ -21,6 +21,10 @@ class Classifier(lightning.LightningModule):
     def training_step(self, batch: tuple[torch.Tensor, torch.Tensor]) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(self.net(batch[0]), batch[1])
 
+    def validation_step(self, batch: tuple[torch.Tensor, torch.Tensor]) -> None:
+        # This sees the global model, and what it logs reaches the coordinator.
+        self.log("accuracy", (self.net(batch[0]).argmax(1) == batch[1]).float().mean())
+
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.SGD(self.parameters(), lr=0.02)
 
@@ -28,12 +32,12 @@ class Classifier(lightning.LightningModule):
 def main(invite: str) -> None:
     train, test = site_data(invite)
     # With `submodule`, the tensors have the same names as at the sites that use no Lightning.
-    callback = LocalSGDCallback(invite, submodule="net", evaluate=lambda net: accuracy(net, test))
+    callback = LocalSGDCallback(invite, submodule="net")
     trainer = lightning.Trainer(
         max_epochs=-1, callbacks=[callback], logger=False, enable_checkpointing=False
     )
     model = Classifier()
-    trainer.fit(model, DataLoader(train, batch_size=32, shuffle=True))
+    trainer.fit(model, DataLoader(train, batch_size=32, shuffle=True), DataLoader(test, 256))
     print(accuracy(model.net.eval(), test))
 
 

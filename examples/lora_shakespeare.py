@@ -50,9 +50,7 @@ def main(invite: str, text: str, out: str) -> None:
         before = perplexity(model.eval(), test)
     arguments = TrainingArguments(
         out,
-        max_steps=10**9,  # The run stops the trainer.
-        lr_scheduler_type="constant",
-        learning_rate=2e-3,
+        learning_rate=3e-3,  # It decays over the run, which sets the length.
         per_device_train_batch_size=2,
         logging_steps=5,
         save_strategy="no",
@@ -62,7 +60,8 @@ def main(invite: str, text: str, out: str) -> None:
         model,
         arguments,
         train_dataset=[{"input_ids": row, "labels": row} for row in train],
-        callbacks=[LocalSGDCallback(invite, evaluate=lambda model: perplexity(model, test))],
+        eval_dataset=[{"input_ids": row, "labels": row} for row in test],
+        callbacks=[LocalSGDCallback(invite)],  # The coordinator gets `eval_loss`.
     ).train()
     model.save_pretrained(out)  # The global adapters, for `PeftModel.from_pretrained`.
     with torch.no_grad():

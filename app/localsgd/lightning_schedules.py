@@ -103,7 +103,7 @@ class Schedules:
         )
 
     def _after_step(self, step: int) -> None:
-        """Step the schedulers that Lightning would: by the batch's place in its epoch, or by that."""
+        """Step the schedulers that Lightning would. It counts batches afresh in each epoch."""
         trainer = self._trainer
         epoch, before = divmod(step - 1, steps := epoch_steps(trainer) or sys.maxsize)
         batch = min((before + 1) * trainer.accumulate_grad_batches, trainer.num_training_batches)

@@ -138,7 +138,7 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
             self._end("ran out of steps", advice)
 
     def _noting_loss(self, training_step: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        """The losses of a step's batches add up to its loss. Hooks see it only when it is logged."""
+        """A step's loss is the sum of its batches'. Hooks see it only every `logging_steps`."""
 
         def noting(*arguments: Any, **options: Any) -> Tensor:
             self._losses.append(loss := training_step(*arguments, **options))

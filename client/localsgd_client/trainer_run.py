@@ -105,7 +105,7 @@ class TrainerRun:
             model = model.get_submodule(self._submodule)
         except AttributeError as error:
             raise SettingsError(f"`submodule`: {error}") from None
-        options = {"process_group": self._group(processes)} | defaults | self._options
+        options = defaults | self._options | {"process_group": self._group(processes)}
         if evaluate := options.get("evaluate"):
             options["evaluation_examples"] = self._options.get("evaluation_examples")
             options["evaluate"] = self._as_global()(evaluate)
@@ -121,9 +121,9 @@ class TrainerRun:
         self._keep_global()
         site.end_loop()
 
-    def _group(self, processes: int) -> "distributed.ProcessGroup | None":
+    def _group(self, processes: int) -> Any:
         world = distributed.group.WORLD if processes > 1 else None
-        return self._options.get("process_group", world)  # type: ignore[no-any-return]
+        return self._options.get("process_group", world)
 
     @property
     def _is_training(self) -> bool:

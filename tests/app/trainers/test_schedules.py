@@ -111,7 +111,7 @@ def test_a_scheduler_given_to_the_trainer_carries_on(tmp_path):
 
 def test_a_subclass_that_makes_its_own_scheduler_is_given_the_runs_length(tmp_path):
     class Own(UnderTrainer):
-        class kind(UnderTrainer.kind):  # noqa: N801
+        class kind(UnderTrainer.kind):
             def create_scheduler(self, num_training_steps, optimizer=None):
                 self.lr_scheduler = lr_scheduler.PolynomialLR(self.optimizer, num_training_steps)
 
