@@ -2,6 +2,7 @@
 
     python benchmarks/chaos.py coordinator    # the model must have an undisturbed run's bits
     python benchmarks/chaos.py clients        # the run must finish, with every client on its model
+    python benchmarks/chaos.py rollbacks      # it must also reach an undisturbed run's loss
     python benchmarks/chaos.py cost           # how long a client that stays dead holds the run up
 
 Each exits with an error if a case fails. The faults are shared out among the cases.
@@ -10,13 +11,16 @@ Each exits with an error if a case fails. The faults are shared out among the ca
 import argparse
 import random
 import signal
+import statistics
 import time
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 from forked import Forks
+from localsgd_server.storage.rollback import roll_back
 from paced_run import PacedRun
 from proxy import Proxy
 from tables import print_header, print_row
@@ -112,6 +116,61 @@ def disturb_clients(case: str, faults: int, dice: random.Random) -> Counter[str]
         return done + Counter({"rounds": len(records), "with a client missing": short})
 
 
+def roll_back_at_random(case: str, faults: int, dice: random.Random) -> Counter[str]:
+    """Mix rollbacks by the operator with wild steps at one site, and at all, which blow it up."""
+    width, settings = CASES[case]
+    settings = settings | {"rounds": (faults + 12) * ROUNDS_PER_FAULT, "min_clients": 2}
+    with Forks() as forks:
+        undisturbed = PacedRun(forks, settings, width, "undisturbed")
+        undisturbed.start()
+        undisturbed.finish()
+
+        run = PacedRun(forks, settings, width)
+        run.pace.allowed.value = 0
+        run.start()
+
+        def go_back() -> None:
+            forks.kill("coordinator")
+            roll_back(run.directory, dice.randint(0, run.pace.reached.value))
+            run.start_coordinator()
+
+        def spoil(count: int) -> None:
+            for index in dice.sample(range(len(run.names)), count):
+                run.pace.spoilt[index] = 1
+
+        def has_reached(round: int) -> bool:
+            with suppress(OSError):  # The coordinator may be starting.
+                if (status := run.ask("status"))["state"] == "paused":
+                    assert "blew up" in status["reason"], status["reason"]
+                    done["blow-ups undone"] += 1
+                    run.ask("resume", "POST")
+                return bool(status["round"] >= round)
+            return False
+
+        done: Counter[str] = Counter()
+        kinds = [
+            ("rollbacks", go_back),
+            ("wild steps", lambda: spoil(1)),
+            ("wild rounds", lambda: spoil(len(run.names))),
+        ]
+        for index in range(faults + 2):
+            first = (index + 1) * ROUNDS_PER_FAULT
+            run.pace.allowed.value = first + ROUNDS_PER_FAULT - 1
+            forks.wait_until(partial(has_reached, first), poll=0.01)
+            if index < faults:
+                time.sleep(dice.uniform(0, 0.03))
+                kind, fault = kinds[index % len(kinds)]
+                fault()
+                done[kind] += 1
+        run.finish()
+        found, expected = (
+            statistics.mean(record.metrics["loss"] or 0 for record in each.rounds()[-20:])
+            for each in (run, undisturbed)
+        )
+        assert found < 1.25 * expected, f"the loss is {found}, and {expected} without faults"
+        return done + Counter({"% of the undisturbed loss": round(100 * found / expected)})
+
+
 def cost_of_a_death() -> float:
     """Return the seconds from a client's death until ten more rounds are done."""
     with Forks() as forks:
@@ -124,9 +183,16 @@ def cost_of_a_death() -> float:
         return time.monotonic() - began
 
 
+VICTIMS = {
+    "coordinator": (kill_coordinators, "bit-identical"),
+    "clients": (disturb_clients, "finished"),
+    "rollbacks": (roll_back_at_random, "finished"),
+}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("victim", choices=["coordinator", "clients", "cost"])
+    parser.add_argument("victim", choices=[*VICTIMS, "cost"])
     parser.add_argument("--faults", type=int, default=240)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--seed", type=int, default=0)
@@ -134,8 +200,7 @@ def main() -> None:
     if arguments.victim == "cost":
         print(f"A killed client held the run up for {cost_of_a_death():.1f} s.")
         return
-    disturb = kill_coordinators if arguments.victim == "coordinator" else disturb_clients
-    outcome = "bit-identical" if arguments.victim == "coordinator" else "finished"
+    disturb, outcome = VICTIMS[arguments.victim]
     print_header("Case", "Counts", "Outcome")
     for case in arguments.cases:
         dice = random.Random(f"{arguments.seed}/{case}")

@@ -34,6 +34,8 @@ class Pace:
     allowed: Any = field(default_factory=lambda: CONTEXT.RawValue("q", 2**62))
     """No client steps from a later round than this."""
     reached: Any = field(default_factory=lambda: CONTEXT.RawValue("q", -1))
+    spoilt: Any = field(default_factory=lambda: CONTEXT.RawArray("q", len(NAMES)))
+    """For each client, how many of its next batches have a loss a million times too large."""
 
 
 class PacedRun:
@@ -76,9 +78,16 @@ class PacedRun:
         )
         return final
 
+    def ask(self, path: str, method: str = "GET") -> Any:
+        headers = {
+            "Authorization": f"Bearer {(self.directory / 'access/token').read_text().strip()}"
+        }
+        url = f"http://{self.settings['http']}/{path}"
+        with urllib.request.urlopen(urllib.request.Request(url, None, headers, method=method)) as r:
+            return json.load(r)
+
     def connected(self) -> set[str]:
-        with urllib.request.urlopen(f"http://{self.settings['http']}/status") as response:
-            clients = json.load(response)["clients"]
+        clients = self.ask("status")["clients"]
         return {each["name"] for each in clients if each["state"] not in ("lost", "left")}
 
     def rounds(self) -> list[RoundRecord]:
@@ -117,7 +126,9 @@ def client(
             while run.round > pace.allowed.value:
                 time.sleep(0.005)
             optimizer.zero_grad()
-            (loss := loss_on(x)).backward()
+            if spoilt := pace.spoilt[index]:
+                pace.spoilt[index] = spoilt - 1
+            (loss := loss_on(x) * (1e6 if spoilt else 1)).backward()
             run.log(loss=loss.item())
             optimizer.step()
     save_file(model.state_dict(), out)

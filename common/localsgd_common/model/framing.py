@@ -3,12 +3,12 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from localsgd_common.model.layout import FROZEN, PARAMETER, Layout, Segment, padded
-from localsgd_common.update.codecs import Codec
 
 SECTION = -1
 """The kind of a piece of a section, beside the layout's kinds of tensor. A section is a named
@@ -17,6 +17,16 @@ vector with one value for each parameter, which follows the model in a transfer.
 # Small enough that the same piece from several clients stays in the processor's cache.
 PIECE_VALUES = 1 << 16
 CHUNK_BYTES = 1 << 20
+
+
+class Codec(Protocol):
+    """What a framing needs of a lossy code. `update/codecs.py` has the codes themselves."""
+
+    def size(self, count: int) -> int: ...
+
+    def encode(self, values: Tensor, out: Tensor) -> None: ...
+
+    def decode(self, data: Tensor, out: Tensor) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 from localsgd_common.nocode.schema import ModelCard, Recipe
 from localsgd_common.settings import Settings
-from localsgd_common.settings.algorithms import choose_algorithm
+from localsgd_common.settings.choice import choose_algorithm
 
 # The L2 penalty times the number of rows. Logistic regression's is scikit-learn's C = 1.
 _PENALTY = {"logistic": 1.0, "linear": 0.01, "mlp": 5.0, "cnn": 5.0}

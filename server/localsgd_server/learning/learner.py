@@ -18,7 +18,8 @@ from torch import Tensor
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import Layout
 from localsgd_common.settings import Settings
-from localsgd_common.settings.algorithms import ALGORITHMS, choose_algorithm
+from localsgd_common.settings.algorithms import ALGORITHMS
+from localsgd_common.settings.choice import choose_algorithm
 from localsgd_common.status import RoundRecord
 from localsgd_common.update.codecs import make_codec
 from localsgd_protos import training_pb2 as pb

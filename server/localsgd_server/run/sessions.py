@@ -10,7 +10,7 @@ from localsgd_common.errors import AccessError, ModelError, ProtocolError
 from localsgd_common.limits import MAX_CLIENTS, MAX_EXAMPLES
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import Layout
-from localsgd_common.settings.algorithms import choose_algorithm
+from localsgd_common.settings.choice import choose_algorithm
 from localsgd_common.status import ClientStatus
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.learner import framings_for, sections_of

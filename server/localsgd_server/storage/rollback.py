@@ -1,13 +1,15 @@
 """An operator's rollback, of a run whose coordinator has stopped."""
 
+import time
 from contextlib import closing
 from pathlib import Path
 
 from localsgd_common.errors import StorageError
+from localsgd_common.status import Event
 from localsgd_server.storage import models
 from localsgd_server.storage.folder import RunFolder
 from localsgd_server.storage.history import History
-from localsgd_server.storage.recorder import STORAGE_ERRORS, Recorder
+from localsgd_server.storage.recorder import STORAGE_ERRORS
 from localsgd_server.storage.stored_status import is_running
 
 
@@ -25,7 +27,8 @@ def roll_back(directory: Path, at_most: int) -> tuple[int, int]:
                 pause = folder.progress.pause
                 folder.roll_back(round, None if pause and pause.blew_up else pause)
                 message = f"the operator took the run back from round {before} to round {round}"
-                Recorder(folder.history).note("rollback", None, message)
+                event = Event(time=time.time(), kind="rollback", client=None, message=message)
+                folder.history.add_event(event)
             return before, round
     except STORAGE_ERRORS as error:
         raise StorageError(f"cannot take the run in {directory} back: {error}") from error

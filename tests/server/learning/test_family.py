@@ -10,7 +10,7 @@ import torch
 from localsgd.simulation import Simulation, simulate
 from localsgd_common.errors import SettingsError
 from localsgd_common.settings import parse_settings
-from localsgd_common.settings.algorithms import choose_algorithm
+from localsgd_common.settings.choice import choose_algorithm
 from support import reference
 from support.problems import RATE, SITES, softmax_problem, weights
 

@@ -3,7 +3,7 @@
 import itertools
 
 from localsgd_common.settings import Settings
-from localsgd_common.settings.algorithms import choose_algorithm
+from localsgd_common.settings.choice import choose_algorithm
 from localsgd_server.learning.auto import Tuner
 from support.fake_run import FakeRun
 

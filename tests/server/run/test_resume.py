@@ -84,9 +84,17 @@ def test_a_short_spell_of_chaos(victim):
     assert counts.total() - counts["rounds"] - counts["with a client missing"] == 6
 
 
+def test_a_short_spell_of_rollbacks():
+    import random
+
+    import chaos
+
+    assert chaos.roll_back_at_random("auto", 3, random.Random(0))["rollbacks"] == 1
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("victim", ["coordinator", "clients"])
+@pytest.mark.parametrize("victim", ["coordinator", "clients", "rollbacks"])
 def test_chaos_in_every_case(victim):
     script = ROOT / "benchmarks" / "chaos.py"
     subprocess.run([sys.executable, script, victim, "--faults", "30"], check=True)
