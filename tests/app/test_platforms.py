@@ -1,7 +1,6 @@
 """What differs on Windows, emulated. The GitHub workflow runs these tests there too."""
 
 import _thread
-import json
 import math
 import mimetypes
 import os
@@ -41,8 +40,8 @@ def test_a_dry_run_keeps_every_letter_under_an_old_code_page(tmp_path):
     (tmp_path / "site.csv").write_text(f"μmol,y\n{rows}", encoding="utf-8")
     done = cli("client", "--data", tmp_path / "site.csv", "--target", "y", "--dry-run", **CODE_PAGE)
     assert done.returncode == 0, done.stderr
-    assert json.dumps("μmol") in done.stdout
-    assert json.dumps("≥5") in done.stdout
+    assert r"\u03bcmol" in done.stdout
+    assert r"\u22655" in done.stdout
 
 
 @pytest.mark.timeout(60)
