@@ -106,7 +106,7 @@ def client(
         # Unwind as Ctrl-C does, so that the coordinator hears that this site has left.
         signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     if not 0 <= holdout < 1:
-        raise SettingsError(f"--holdout is a share of the rows, such as 0.2, not {holdout:g}")
+        raise SettingsError(f"--holdout is a share of the people, such as 0.2, not {holdout:g}")
     if not coordinator and not dry_run:
         raise SettingsError("name this site's invite file: localsgd client FILE --data PATH")
     if json and not dry_run:

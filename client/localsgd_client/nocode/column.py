@@ -31,7 +31,7 @@ _DATE_OR_TIME = (
     r"^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}(\b|t)|\d\d?\.?[ -]\pL{3,9}\.?[ -]\d\d|\pL{3,9} \d\d?, \d{4}"
     r"|\d\d?\pL{3}(\d\d){1,2}\b|(19|20)\d\d[-/](0\d|1[0-2])$|\d\d?/(19|20)\d\d$"
     r"|.*\PN(19|20)\d\d(\PN|$)|(19|20)\d\d\PN+\d\d?\d?(\PN|$)"  # A year and more, in any language.
-    r"|\PN{0,2}\pN{1,4}([^\pN\p{Latin}]{1,2}\pN\pN?){2}"
+    r"|[^\pN\p{Latin}]{0,2}\pN{1,4}([^\pN\p{Latin}]{1,2}\pN\pN?){2}"
     r"|([02-9]|\d\d):\d\d\b|1:\d\d[: ])"  # 1:80 is a titre.
 )
 _MARKS: tuple[DecimalMark, ...] = (".", ",")

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from localsgd_client.nocode.column import Column, Indices, Mask, Numbers
 from localsgd_client.nocode.groups import Groups
+from localsgd_common.errors import DataError
 from localsgd_common.nocode.schema import MIN_ROWS
 
 FEW_ROWS = 50
@@ -106,6 +107,8 @@ def _follows(values: Numbers, codes: Indices) -> bool:
 def people_by(key: Sequence[Column]) -> People:
     """Take the user's word for the columns that tell people apart."""
     groups = Groups.of(key[0].comparable)
+    if not groups.count:
+        raise DataError(f"--person names `{key[0].name}`, but that column is empty")
     if groups.are_headings:
         groups = groups.filled_down()
     else:

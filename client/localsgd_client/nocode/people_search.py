@@ -83,6 +83,7 @@ class _Search:
         numbers = [column for column in columns if column.kind == "number"][:_MAX_NUMBER_COLUMNS]
         searched = {*texts, *numbers}
         self._columns = [c for c in columns if c in searched or names_a_person(c.name)]
+        self._dates = {i for i, column in enumerate(self._columns) if column.kind == "date"}
         self._vouched = vouched
         self._constancy = Constancy(self._columns)
         self._groups = cache(lambda index: Groups.of(self._columns[index].comparable))
@@ -122,6 +123,10 @@ class _Search:
         column, groups = self._columns[index], self._groups(index)
         if names_a_person(column.name):
             return Grouping((column,), groups, np.inf)
+        small = groups.typical_size <= FEW_ROWS
+        few = groups.effective_count < (_SEVERAL_GROUPS if small else _MANY_GROUPS)
+        if few and not small and not self._dates:
+            return None
         constant = self._constancy.within(groups.pairs()) >= _CONSTANT
         traits = [
             each for each in np.flatnonzero(constant & ~self._follows(index)) if each != index
@@ -130,10 +135,9 @@ class _Search:
         labels = column.kind != "number" or could_number_people(column.comparable[groups.firsts])
         contiguous = labels and self._runs_on[index] > 0 and groups.contiguous
         signs = len(traits) + int(contiguous)
-        small = groups.typical_size <= FEW_ROWS
-        if groups.effective_count < (_SEVERAL_GROUPS if small else _MANY_GROUPS):
+        if few:
             # As few as the arms of a trial, which have a code and a label too, but no birthday.
-            dated = any(self._columns[each].kind == "date" for each in traits)
+            dated = not self._dates.isdisjoint(traits)
             suspect = len(traits) >= 2 and (dated or (small and groups.count > 2))
         elif small:
             suspect = signs > 0 or (labels and self._could_be_people(column, groups))
@@ -175,7 +179,8 @@ class _Search:
         """Find people whose details are written in their first row only."""
         blanks = [np.isnan(column.comparable[:_SCREENED_ROWS]) for column in self._columns]
         for index, (column, blank) in enumerate(zip(self._columns, blanks, strict=True)):
-            if blank[0] or not blank.any() or not (groups := self._groups(index)).are_headings:
+            beginning = Groups.of(column.comparable[:_SCREENED_ROWS])
+            if not (beginning.are_headings and (groups := self._groups(index)).are_headings):
                 continue
             alike = sum(np.array_equal(blank, other) for other in blanks)
             if column.kind != "number" or could_number_people(column.comparable[groups.firsts]):
@@ -247,5 +252,5 @@ class _Search:
 
 def _are_far_apart(column: Column, groups: Groups) -> bool:
     """Whether numbers repeat although they are too far apart to meet by chance."""
-    steps = np.diff(np.sort(column.comparable[groups.firsts])).astype(np.int64)
+    steps = np.diff(np.sort(column.comparable[groups.firsts])).clip(max=2**53).astype(np.int64)
     return bool(groups.typical_size > 1 and np.median(steps) > 20 * np.gcd.reduce(steps))

@@ -242,6 +242,23 @@ def test_a_site_of_four_people_is_refused():
         site_of(columns)
 
 
+def test_an_empty_column_cannot_tell_people_apart():
+    with pytest.raises(DataError, match="`x`, but that column is empty"):
+        site_of({"x": [""] * 20, "y": [0, 1] * 10}, person=("x",))
+
+
+def test_a_study_of_twelve_patients_sends_no_name_place_or_birthday():
+    person = np.arange(120) // 10
+    forms = {"USUBJID": "ST1-07-10{:02}", "Nachname": "Name{:c}", "CP": "ZZ{} 9ZZ"}
+    forms |= {"BRTHDT": "{:02}JAN1940", "mois": "1940-{:02}"}
+    start = {"Nachname": ord("A")}
+    columns = {n: [form.format(p + start.get(n, 1)) for p in person] for n, form in forms.items()}
+    site = site_of(columns | {"sbp": np.arange(120) % 47 + 100, "y": ["no", "yes"] * 60}, 0.2)
+    assert set(site.withheld) == set(forms)
+    assert not any(sent_values(site).values())
+    assert (site.training.headcount, site.held_out.headcount) == (10, 2)
+
+
 def test_a_doubtful_column_stays_until_the_site_releases_it():
     random = np.random.default_rng(0)
     jobs = words(random, 12)
