@@ -24,6 +24,8 @@ from localsgd_server.learning.updates import Update
 RECENT_ROUNDS = 5
 # A site whose learning rate is this many times its peers' is held to the strictest factor.
 ODD_RATE, STRICTEST = 50.0, 3.0
+# One step on a hard example can be this many times the usual, and few steps do not average it out.
+HARD_STEP = 25.0
 # A change below this share of the model's length is harmless, however small the others are.
 NEGLIGIBLE = 1e-3
 
@@ -126,6 +128,7 @@ class Guard(BaseModel):
                         sizes[place],
                         [*sizes[:place], *sizes[place + 1 :]],
                         standing(update),
+                        steps=update.report.steps,
                         odd_rate=_has_odd_rate(update, others),
                         model_length=model_length,
                     )
@@ -146,6 +149,7 @@ class Guard(BaseModel):
         others: Sequence[Size],
         standing: Standing,
         *,
+        steps: int,
         odd_rate: bool,
         model_length: Callable[[], float],
     ) -> str | None:
@@ -153,13 +157,15 @@ class Guard(BaseModel):
         peers = statistics.median_high([s.at(effort) for s in others if s.at(effort)] or [0.0])
         ever = self.largest[index].at(effort)
         recent = max((sizes[index].at(effort) for sizes in self.recent), default=0.0)
-        # Late in a run the updates may have all but vanished. One that is no longer than what the
-        # run has already taken in is then a hard example, or a site that has restarted.
-        earlier = max(recent, ever / measure.factor if standing is Standing.SETTLED else ever)
-        informed = standing in (Standing.RETURNING, Standing.SETTLED) and peers > 0 and earlier > 0
+        informed = standing in (Standing.RETURNING, Standing.SETTLED) and peers > 0 and ever > 0
         factor = measure.factor if informed else measure.blind_factor
         if standing is Standing.NEW and len(others) > 1:
             factor = measure.first_factor
+        factor = max(factor, HARD_STEP / steps)
+        # Late in a run the updates may have all but vanished. One that is no longer than what the
+        # run has already taken in is then a hard example, or a site that has restarted.
+        usual = factor if informed else measure.factor
+        earlier = max(recent, ever / usual if standing is Standing.SETTLED else ever)
         if odd_rate and index == WEIGHTS:
             informed, factor = True, STRICTEST
         if not 0 < factor * max(peers, earlier) < size.value:

@@ -65,6 +65,14 @@ def test_most_sites_losses_may_rise_as_the_model_moves_towards_the_heaviest():
     assert last > 20 * first and not (result.failure or result.left_out)
 
 
+@pytest.mark.parametrize(("factor", "left_out"), [(15, []), (100, [(3, 1)])])
+def test_a_round_of_one_step_has_room_for_a_hard_example(factor, left_out):
+    run = Simulation(pulling_to(1, 1, 1, rate=0.01), local_steps=1)
+    for round in range(1, 4):
+        run.step(wild={1: factor} if round == 3 else None)
+    assert who(run.result) == left_out
+
+
 def test_one_of_two_sites_may_differ_greatly_from_the_start():
     assert not simulate(pulling_to(1, 50), rounds=5).left_out
 
