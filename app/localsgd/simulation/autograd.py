@@ -15,14 +15,19 @@ from localsgd.simulation.stepper import (
     Work,
     bind,
     describe_steady_steps,
-    gradient_scale,
     is_stateless,
-    peak_rate,
     stacked_views,
 )
 from localsgd_client.model.tensors import find_tensors
 from localsgd_client.training.local_state import LocalState
-from localsgd_client.training.optimizers import plain_rate, step_reach
+from localsgd_client.training.optimizers import (
+    Rate,
+    full_rate,
+    gradient_scale,
+    plain_rate,
+    rates,
+    step_reach,
+)
 from localsgd_common.errors import ModelError
 from localsgd_common.model.layout import FROZEN, PARAMETER, Layout
 from localsgd_protos import training_pb2 as pb
@@ -46,23 +51,30 @@ class _Trainee:
         self._scheduler = problem.scheduler(self.optimizer) if problem.scheduler else None
         self._interval = epoch_steps if problem.scheduler_interval == "epoch" else 1
         self._steps = 0
+        self._full_rate = full_rate(self.optimizer)
+        self._rates: list[list[Rate]] = []
+        self._step_sum = 0.0
 
-    def step(self, report: pb.Report) -> None:
+    def step(self) -> None:
         if self._scheduler:
-            report.plain_sgd = plain_rate(self.optimizer) > 0 and (
-                report.plain_sgd or not report.steps
-            )
-            report.steps += 1
-            report.step_sum += step_reach(self.optimizer)
-            report.peak_rate = peak_rate(self.optimizer)
-            rate = max(float(group["lr"]) for group in self.optimizer.param_groups)
-            report.effort += min(1.0, rate / report.peak_rate)
+            self._rates.append(rates(self.optimizer))
+            self._step_sum += step_reach(self.optimizer)  # A schedule may change momentum too.
         self.optimizer.step()
         for parameter in self.private:
             parameter.grad = None
         self._steps += 1
         if self._scheduler and self._steps % self._interval == 0:
             self._scheduler.step()
+
+    def describe(self, report: pb.Report) -> None:
+        """Fill in the optimizer's state, and under a schedule the steps since the last call."""
+        report.gradient_scale = gradient_scale([self.optimizer])
+        if taken := [float(max(at)) for at in self._rates]:
+            report.steps, report.step_sum = len(taken), self._step_sum
+            report.plain_sgd = all(plain_rate(self.optimizer, at) > 0 for at in self._rates)
+            if peak := max(self._full_rate, *taken):
+                report.peak_rate, report.effort = peak, sum(taken) / peak
+        self._rates, self._step_sum = [], 0.0
 
 
 class AutogradStepper(Stepper):
@@ -144,10 +156,10 @@ class AutogradStepper(Stepper):
                 gradients += work.shift
             if work.proximal:
                 gradients.add_(work.weights, alpha=work.proximal)
-            for trainee, report in zip(trainees, work.reports, strict=False):
-                trainee.step(report)
+            for trainee in trainees:
+                trainee.step()
         for trainee, report in zip(trainees, work.reports, strict=False):
-            report.gradient_scale = gradient_scale(trainee.optimizer)
+            trainee.describe(report)
             trainee.model.zero_grad()
             if self._published is not None:
                 bind(trainee.model.eval(), self._layout, self._published)

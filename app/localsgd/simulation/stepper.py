@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from localsgd.simulation.problem import Batch
-from localsgd_client.training.optimizers import plain_rate, step_reach
+from localsgd_client.training.optimizers import full_rate, plain_rate, step_reach
 from localsgd_common.model.layout import FROZEN, Layout
 from localsgd_protos import training_pb2 as pb
 
@@ -87,21 +87,8 @@ def describe_steady_steps(optimizer: torch.optim.Optimizer, work: Work) -> None:
         steps=work.steps,
         step_sum=work.steps * step_reach(optimizer),
         plain_sgd=plain_rate(optimizer) > 0,
-        peak_rate=peak_rate(optimizer),
+        peak_rate=full_rate(optimizer),
         effort=work.steps,
     )
     for report in work.reports:
         report.MergeFrom(steps)
-
-
-def peak_rate(optimizer: torch.optim.Optimizer) -> float:
-    """Return the rate that a warm-up rises to and a decay falls from."""
-    groups = optimizer.param_groups
-    return max(float(g.get("max_lr", g.get("initial_lr", g["lr"]))) for g in groups)
-
-
-def gradient_scale(optimizer: torch.optim.Optimizer) -> float:
-    """Return the root of the sum of the optimizer's second moments."""
-    states = optimizer.state.values()
-    moments = [each[key] for each in states for key in ("exp_avg_sq", "square_avg") if key in each]
-    return float(sum(moment.sum() for moment in moments)) ** 0.5
