@@ -86,8 +86,13 @@ def test_the_coordinator_in_python(tmp_path, names, snippet, monkeypatch):
 
 def test_the_simulator():
     scope = {}
-    exec(block("docs/simulator.md", "python", "localsgd.Problem"), scope)
+    plain, by_epochs, failing = blocks("docs/simulator.md", "python")
+    exec(plain, scope)
     assert scope["result"].metrics["accuracy"] > 0.85
+    exec(by_epochs, scope)
+    assert scope["result"].metrics["accuracy"] > 0.7
+    exec(failing, scope)
+    assert [(each.round, each.client) for each in scope["run"].result.left_out] == [(2, 4)]
 
 
 def test_the_heart_disease_walk_through(tmp_path, monkeypatch):
