@@ -29,7 +29,16 @@ from tables import print_header, print_row
 
 ROUNDS, STEPS, SEEDS = 20, 10, (0, 1, 2)
 FACTORS = (1e2, 1e3, 1e6, 1e30)
-SCENARIOS = ("plain", "warm-up", "change of H", "unequal steps", "sampled", "one site", "two sites")
+SCENARIOS = (
+    "plain",
+    "warm-up",
+    "change of H",
+    "unequal steps",
+    "sampled",
+    "one site",
+    "two sites",
+    "tiny batches",
+)
 WIDEST_MARGIN = 100.0
 
 
@@ -79,6 +88,8 @@ def arrange(problem, scenario):
             return replace(problem, speeds=speeds), {"round_seconds": 1}, {}
         case "sampled":
             return problem, {"clients_per_round": 3}, {}
+        case "tiny batches":
+            return replace(problem, batch_size=2), {"local_steps": 1}, {}
         case "one site":
             return replace(problem, clients=problem.clients[:1]), {}, {}
         case "two sites":
@@ -238,7 +249,7 @@ def main():
     parser.add_argument(
         "--full",
         action="store_true",
-        help="run the slow problems under every scenario and factor, not one for each algorithm",
+        help="run the slow problems in every combination, not in a sample",
     )
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -248,8 +259,10 @@ def main():
     for place, (name, (build, is_slow)) in enumerate(cases(options.data).items()):
         problem, slow = build(), is_slow and not options.full
         changed += honest(name, problem, slow, place)
-        for turn, algorithm in enumerate(ALGORITHMS, place):
-            factors = [FACTORS[turn % len(FACTORS)]] if slow else FACTORS
+        plan = [(algorithm, FACTORS) for algorithm in ALGORITHMS]
+        if slow:
+            plan = [(dice.choice([*ALGORITHMS]), [factor]) for factor in FACTORS]
+        for algorithm, factors in plan:
             for factor, trial in wild(name, problem, algorithm, factors, dice):
                 trials[factor].append(trial)
     print_trials(trials)

@@ -34,10 +34,13 @@ class Runs:
         if key not in self._known:
             if time.monotonic() > self._deadline:
                 sys.exit(3)
-            points = simulate(make_problem(), **settings).points
+            result = simulate(make_problem(), **settings)
+            if result.failure or result.left_out:
+                outcome = result.failure or "finished"
+                print(f"{key}: {outcome}; left out: {len(result.left_out)}", file=sys.stderr)
             self._known[key] = [
                 {"round": point.record.round, "time": point.time, **point.metrics}
-                for point in points
+                for point in result.points
                 if point.metrics
             ]
             if self._path:
