@@ -132,6 +132,7 @@ def test_lines_are_throttled_but_a_change_of_state_is_not(monkeypatch):
 
 def test_status_is_the_same_by_url_and_by_folder(run, url, capsys):
     run.train(3)
+    run.set(coverage={"loss": Coverage(sites=3, of=3, absent=[])}, heterogeneity=0.25, drift=1 / 3)
     run.save()
     with FileLock(run.directory / "lock"):
         status(dir=run.directory, json=True)

@@ -185,3 +185,9 @@ def test_left_out_updates_and_a_blow_up_are_plain_to_see(begin):
     expect(page.locator("#facts")).to_contain_text("Rollbacks: 1")
     sound = server.status()["round"]
     assert max(curves(page, "training", sound)["overall"].values()) < 10
+
+    sites.rates = dict.fromkeys(TARGETS, 0.01)
+    sites.allow(sound + 2)
+    page.get_by_role("button", name="Resume").click()
+    assert max(curves(page, "training", sound + 2)["overall"].values()) < 10
+    expect(page.locator("#facts")).to_contain_text("Rollbacks: 1")
