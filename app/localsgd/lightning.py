@@ -62,6 +62,8 @@ class LocalSGDCallback(TrainerRun, Callback):
         if self._is_training and not trainer.global_step:
             self._carry_on(trainer, self._progress().step)
         self._undo.enter_context(self._schedules.taken_over())
+        for scheduler in self._schedules.others:
+            self._keep_in_step(scheduler)
         self._follow_run(trainer)
 
     def on_train_batch_end(

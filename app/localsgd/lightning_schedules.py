@@ -1,6 +1,7 @@
 """Gives a Lightning trainer the run's length, and steps its schedulers by the run's clock."""
 
 import contextlib
+import copy
 import math
 import sys
 from collections.abc import Callable, Iterator
@@ -8,7 +9,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from localsgd_client.trainer_progress import Progress, Replay
+from localsgd_client.trainer_progress import Progress
 
 
 def epoch_steps(trainer: Trainer) -> int | None:
@@ -59,29 +60,29 @@ class Length:
 class Schedules:
     """The schedulers that `configure_optimizers` returned. Make it before they have stepped.
 
-    Those that were built from the run's length are stretched if that turns out otherwise.
+    `Run.keep_in_step` learns a scheduler's pace by watching it. Lightning declares the pace, so
+    these are exact from the first step, and can be stretched if the run's length changes.
     """
 
     def __init__(self, trainer: Trainer, length: Length) -> None:
         self._trainer, self._length, self._built_for = trainer, length, length.last_read
         self._configs = [(each, each.frequency) for each in trainer.lr_scheduler_configs]
-        self.schedulers = [each.scheduler for each in trainer.lr_scheduler_configs]
-        self._replay: Replay | None = None
-        if self._configs and self._depend_only_on_the_step():
-            self._replay = Replay(self.schedulers, trainer.optimizers[0], self._after_step)
-
-    @property
-    def follow_the_run(self) -> bool:
-        """Otherwise Lightning or the module steps them, as outside a run."""
-        return self._replay is not None
+        self.others: list[Any] = []
+        """The schedulers that are left to Lightning or to the module to step."""
+        if not self._depend_only_on_the_step():
+            self.others, self._configs = [each.scheduler for each, _ in self._configs], []
+        self._states = [copy.deepcopy(each.scheduler.state_dict()) for each, _ in self._configs]
+        self._rates = [copy.deepcopy(group["lr"]) for group in self._groups()]
+        self._position = 0
 
     @contextlib.contextmanager
     def taken_over(self) -> Iterator[None]:
         """Keep Lightning from stepping the schedulers that `seek` steps."""
-        if self._replay:
-            self._replay.rewind()  # A checkpoint may have moved them.
-            for config, _ in self._configs:
-                config.frequency = sys.maxsize
+        self._rewind()  # A checkpoint may have moved them.
+        for config, _ in self._configs:
+            config.frequency = sys.maxsize
+            # Without this mark, torch warns of a scheduler that steps before its optimizer has.
+            config.scheduler.optimizer._opt_called = True  # type: ignore[union-attr]
         try:
             yield
         finally:
@@ -89,11 +90,26 @@ class Schedules:
                 config.frequency = frequency
 
     def seek(self, progress: Progress) -> None:
-        if self._replay:
-            step, total = progress
-            self._length.fixed = self._built_for  # A lambda may read the length at every step.
-            self._replay.seek(step * (self._built_for or total) // total)
-            self._length.fixed = None
+        """Take the schedulers to the run's place, which most can reach only step by step."""
+        if not self._configs:
+            return
+        target = progress.step * (self._built_for or progress.total) // progress.total
+        if target < self._position:
+            self._rewind()
+        self._length.fixed = self._built_for  # A lambda may read the length at every step.
+        for step in range(self._position, target):
+            self._after_step(step + 1)
+        self._length.fixed, self._position = None, target
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return self._trainer.optimizers[0].param_groups if self._configs else []
+
+    def _rewind(self) -> None:
+        for (config, _), state in zip(self._configs, self._states, strict=True):
+            config.scheduler.load_state_dict(copy.deepcopy(state))
+        for group, rate in zip(self._groups(), self._rates, strict=False):
+            group["lr"] = copy.deepcopy(rate)
+        self._position = 0
 
     def _depend_only_on_the_step(self) -> bool:
         trainer = self._trainer

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, SupportsFloat
 
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 from transformers import (
     EarlyStoppingCallback,
     ProgressCallback,
@@ -19,7 +20,7 @@ from transformers import (
 )
 from transformers.trainer_utils import has_length
 
-from localsgd_client.trainer_progress import Jump, Progress
+from localsgd_client.trainer_progress import Progress
 from localsgd_client.trainer_run import TrainerRun, early_stopping_refusal
 from localsgd_common.errors import SettingsError
 
@@ -72,7 +73,6 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
         self._show_global_to(trainer, "evaluate")
         self._show_global_to(trainer, "save_model")
         self._replace(trainer, "training_step", self._noting_loss(trainer.training_step))
-        self._schedule = _Schedule(trainer, self._makes_scheduler or trainer._created_lr_scheduler)
         data = trainer.eval_dataset
         self._join(
             kwargs["model"],
@@ -86,6 +86,11 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
         )
         if self._is_training and not state.global_step:
             self._carry_on(loader, self._progress().step)
+        is_scored = type(trainer.lr_scheduler).__name__ in _SCORED_SCHEDULERS
+        remakes = (self._makes_scheduler or trainer._created_lr_scheduler) and not is_scored
+        self._schedule = _Schedule(trainer) if remakes else None
+        if not remakes:
+            self._keep_in_step(trainer.lr_scheduler)
         self._follow_run()
 
     def on_step_end(
@@ -98,7 +103,8 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
             state.epoch += self._epochs_carried + self._steps_skipped / self._epoch_steps
         if state.global_step >= state.max_steps:
             control.should_training_stop = False  # The run decides, and may repeat a round.
-        self._schedule.note_step()
+        if self._schedule:
+            self._schedule.note_step()
         ends_pass = getattr(kwargs["train_dataloader"], "end_of_dataloader", False)
         # After a stream's last batch, the Trainer would ask for more `max_steps` times.
         control.should_epoch_stop |= ends_pass
@@ -184,7 +190,8 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
         length = state.global_step
         if self._is_training:
             progress = self._progress()
-            self._schedule.seek(progress)
+            if self._schedule:
+                self._schedule.seek(progress)
             length += progress.total - progress.step
             control.should_training_stop |= state.global_step >= self._limit
         else:
@@ -196,35 +203,33 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
 
 
 class _Schedule:
-    """Keeps the Trainer's scheduler at the run's step. If it can, it remakes it for each length."""
+    """The Trainer's own scheduler, which is remade whenever the run jumps or changes length."""
 
-    def __init__(self, trainer: Trainer, can_remake: bool) -> None:
-        self._trainer, self._can_remake, self._made_for = trainer, can_remake, 0
-        self._jump: Jump | None = None
-        if type(trainer.lr_scheduler).__name__ not in _SCORED_SCHEDULERS:
-            self._jump = Jump(trainer.lr_scheduler, trainer.state.global_step)
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer, self._total, self._step = trainer, 0, 0
 
     def note_step(self) -> None:
         """The Trainer has finished a step, and with it has stepped the scheduler."""
-        if self._jump and not self._trainer.accelerator.optimizer_step_was_skipped:
-            self._jump.position += 1
+        self._step += not self._trainer.accelerator.optimizer_step_was_skipped
 
     def seek(self, progress: Progress) -> None:
-        if self._jump is None:
+        if progress == (self._step, self._total):
             return
-        if self._can_remake and progress.total != self._made_for:
-            self._jump, self._made_for = Jump(self._remake(progress.total), 0), progress.total
-        self._jump.seek(progress.step)
-
-    def _remake(self, steps: int) -> Any:
-        trainer = self._trainer
+        self._step, self._total = progress
+        trainer, steps = self._trainer, progress.step
         assert trainer.optimizer is not None
         for group in trainer.optimizer.param_groups:
             group["lr"] = copy.deepcopy(group.get("initial_lr", group["lr"]))
         trainer.lr_scheduler = None
-        trainer.create_scheduler(steps)
-        trainer.callback_handler.lr_scheduler = trainer.lr_scheduler
-        return trainer.lr_scheduler
+        trainer.create_scheduler(progress.total)
+        scheduler: Any = trainer.lr_scheduler
+        trainer.callback_handler.lr_scheduler = scheduler
+        # Without this mark, torch warns of a scheduler that steps before its optimizer has.
+        scheduler.optimizer._opt_called = True
+        if steps and type(scheduler) is LambdaLR:  # It can go straight there.
+            scheduler.last_epoch, steps = steps - 1, 1
+        for _ in range(steps):
+            scheduler.step()
 
 
 def _set_length(trainer: Trainer, steps: int, epoch_steps: int | None) -> None:

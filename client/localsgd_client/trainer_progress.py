@@ -1,11 +1,6 @@
-"""How far a run has come in a trainer's steps, and how the trainer's schedulers are kept there."""
+"""How far a run has come in a trainer's steps, also when its rounds are not measured in them."""
 
-import copy
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LambdaLR
+from typing import NamedTuple
 
 from localsgd_client.training.schedule import Schedule
 from localsgd_protos import training_pb2 as pb
@@ -29,9 +24,9 @@ def expected_progress(welcome: pb.Welcome, epoch_steps: int | None) -> Progress:
     return Progress(0, welcome.rounds * steps)
 
 
-def measure_progress(schedule: Schedule, in_round: int, epoch_steps: int | None) -> Progress:
-    """Return the progress of a site that is `in_round` steps into the round of `schedule`."""
-    plan, step = schedule.plan, schedule.steps_before + in_round
+def measure_progress(schedule: Schedule, step: int, epoch_steps: int | None) -> Progress:
+    """Return the progress of a site whose `run.step` is `step`."""
+    plan, in_round = schedule.plan, step - schedule.steps_before
     if schedule.total_steps is not None:
         return Progress(step, schedule.total_steps)
     if schedule.total_epochs is not None and epoch_steps:
@@ -45,50 +40,3 @@ def measure_progress(schedule: Schedule, in_round: int, epoch_steps: int | None)
         return Progress(0, plan.rounds * plan.local_steps)
     rounds_done = done + in_round / max(usual, in_round + 1)
     return Progress(step, max(round(step * plan.rounds / rounds_done), step + 1))
-
-
-class Replay:
-    """Moves schedulers to any step, which most of them can reach only by taking every step."""
-
-    def __init__(
-        self,
-        schedulers: Sequence[Any],
-        optimizer: Optimizer,
-        after_step: Callable[[int], object],
-        position: int = 0,
-    ) -> None:
-        """`after_step(n)` steps the schedulers as the trainer does after its n-th step."""
-        self.position = self._first = position
-        self._schedulers, self._optimizer, self._after_step = schedulers, optimizer, after_step
-        self._states = [copy.deepcopy(each.state_dict()) for each in schedulers]
-        self._rates = [copy.deepcopy(group["lr"]) for group in optimizer.param_groups]
-
-    def rewind(self) -> None:
-        """Return the schedulers and the learning rates to how they were at first."""
-        for scheduler, state in zip(self._schedulers, self._states, strict=True):
-            scheduler.load_state_dict(copy.deepcopy(state))
-        for group, rate in zip(self._optimizer.param_groups, self._rates, strict=False):
-            group["lr"] = copy.deepcopy(rate)
-        self.position = self._first
-
-    def seek(self, step: int) -> None:
-        if step < self.position:
-            self.rewind()
-        # Without this mark, torch warns of a scheduler that steps before its optimizer has.
-        self._optimizer._opt_called = True  # type: ignore[attr-defined]
-        while self.position < step:
-            self.position += 1
-            self._after_step(self.position)
-
-
-class Jump(Replay):
-    """The same for one scheduler that steps at every step. A `LambdaLR` goes there at once."""
-
-    def __init__(self, scheduler: Any, position: int) -> None:
-        super().__init__([scheduler], scheduler.optimizer, lambda _: scheduler.step(), position)
-
-    def seek(self, step: int) -> None:
-        (scheduler,) = self._schedulers
-        if type(scheduler) is LambdaLR and step != self.position:
-            scheduler.last_epoch = self.position = step - 1
-        super().seek(step)

@@ -16,6 +16,7 @@ from typing import Any, SupportsFloat
 import torch
 from torch import Tensor, distributed, nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.link import Patience, read_welcome
@@ -162,10 +163,14 @@ class TrainerRun:
             self._site.after_pass()
             self._site.end_loop()
 
+    def _keep_in_step(self, scheduler: object) -> None:
+        """Have the run follow a scheduler that the trainer steps, if it is one of torch's."""
+        if self.run and isinstance(scheduler, LRScheduler):
+            self.run.keep_in_step(scheduler)
+
     def _progress(self) -> Progress:
-        site = self._site
-        in_round = 0 if site.finished else site.steps.at_most
-        return measure_progress(site.schedule, in_round, self._epoch_steps)
+        assert self.run is not None
+        return measure_progress(self._site.schedule, self.run.step, self._epoch_steps)
 
     # The global model
 

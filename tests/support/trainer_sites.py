@@ -51,7 +51,7 @@ class Script:
 
     def make_optimizer(self):
         optimizer = self.optimizer = torch.optim.SGD(self.net.parameters(), lr=RATE)
-        optimizer.register_step_pre_hook(
+        optimizer.register_step_post_hook(
             lambda *_: self.rates.append(optimizer.param_groups[0]["lr"])
         )
         return optimizer

@@ -94,7 +94,8 @@ class Scoreboard:
             metrics["rmse"] = mean_square and math.sqrt(mean_square)
         evaluation = Evaluation(round=round, metrics=metrics, clients=clients, worst=worst)
         evaluation.sites = len(roster.sites)
-        evaluation.absent = sorted(roster.attendance.evaluators - clients.keys())
+        # A site that answered with no metrics, as a trainer's validation may, is not absent.
+        evaluation.absent = sorted(roster.attendance.evaluators - reports.keys())
         return self._merged(evaluation)
 
     def from_coordinator(self, round: int, metrics: Metrics) -> Evaluation:

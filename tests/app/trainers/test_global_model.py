@@ -228,3 +228,52 @@ def test_lightning_reports_as_many_metrics_as_the_coordinator_takes(tmp_path, ca
         site.train()
         assert list(server.evaluations()[0].metrics) == [f"class {index}" for index in range(64)]
     assert "will not get class 64, class 65" in caplog.text
+
+
+def test_lightnings_checkpoint_at_an_exception_holds_the_global_model(tmp_path):
+    saver = callbacks.ModelCheckpoint(tmp_path, "{step}", save_on_exception=True, every_n_epochs=9)
+    with ServerThread(tmp_path / "run", **ALONE) as server:
+        site = UnderLightning(tmp_path, server)
+        site.at_batch = lambda script: 1 / (len(script.batches) - 6)
+        with pytest.raises(ZeroDivisionError):
+            site.train(callbacks=[saver], enable_checkpointing=True)
+    saved = weights_of(torch.load(tmp_path / "step=6.ckpt")["state_dict"])
+    assert [saved] == close_to([UnderLightning(tmp_path).train(max_steps=4).weights])
+
+
+def test_a_callback_that_swaps_weights_for_validation_does_not_disturb_training(tmp_path):
+    class Swapping(callbacks.Callback):
+        def on_validation_start(self, trainer, module):
+            self.kept = copy.deepcopy(module.state_dict())
+            module.net.weight.zero_()
+
+        def on_validation_end(self, trainer, module):
+            module.load_state_dict(self.kept)
+
+    with ServerThread(tmp_path / "run", **ALONE | {"rounds": 3}) as server:
+        site = UnderLightning(tmp_path, server)
+        site.held_out = rows(4, 1)
+        site.train(callbacks=[Swapping()])
+    assert [site.weights] == close_to([UnderLightning(tmp_path).train(max_steps=12).weights])
+
+
+@pytest.mark.parametrize("kind", BOTH)
+def test_a_trainer_that_joins_a_finished_run_gets_the_final_model(tmp_path, kind):
+    with ServerThread(tmp_path / "run", **ALONE | {"rounds": 2}) as server:
+        final = kind(tmp_path, server).train().weights
+        late = kind(tmp_path, server)
+        late.held_out = rows(4, 1)
+        assert late.train().weights == final
+
+
+def test_a_validation_that_logs_nothing_does_not_keep_the_best_model_from_being_picked(tmp_path):
+    class Silent(Module):
+        def validation_step(self, batch):
+            self.script.loss(**batch)
+
+    with ServerThread(tmp_path / "run", rounds=2, local_steps=2, evaluate_every=1) as server:
+        alice, bob = UnderLightning(tmp_path, server), UnderLightning(tmp_path, server, "bob")
+        alice.held_out = bob.held_out = rows(4, 3)
+        bob.module = Silent
+        results([in_thread(alice.train), in_thread(bob.train)])
+        assert server.status()["best_round"] == 2

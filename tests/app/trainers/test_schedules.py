@@ -10,7 +10,15 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from torch.optim import lr_scheduler
 
 from harness import ServerThread
-from support.trainer_sites import BOTH, RATE, UnderLightning, UnderTrainer, rows, warm_cosine
+from support.trainer_sites import (
+    BOTH,
+    RATE,
+    Module,
+    UnderLightning,
+    UnderTrainer,
+    rows,
+    warm_cosine,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -208,3 +216,52 @@ def test_lightnings_bar_follows_the_run(tmp_path):
         site.train(enable_progress_bar=True, callbacks=[LambdaCallback(on_train_epoch_start=note)])
     assert [each.strip() for each in titles] == [f"Epoch {epoch}/7" for epoch in range(8)]
     assert site.trainer.max_epochs == -1
+
+
+class Manual(Module):
+    """It steps its optimizer and its scheduler by itself, as a GAN does."""
+
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.automatic_optimization = False
+
+    def training_step(self, batch):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.script.loss(**batch))
+        self.optimizers().step()
+        self.lr_schedulers().step()
+
+
+def test_a_module_that_steps_by_itself_carries_on(tmp_path):
+    class ByHand(UnderLightning):
+        module = Manual
+
+    with ServerThread(tmp_path / "run", **IN_STEPS) as server:
+        first = killed_after(ByHand(tmp_path, server), 10, schedule=one_cycle)
+        second = ByHand(tmp_path, server).train(schedule=one_cycle)
+    alone = ByHand(tmp_path).train(schedule=one_cycle, max_steps=24)
+    assert first.rates[:8] + second.rates == alone.rates
+    assert second.weights == pytest.approx(alone.weights, abs=1e-12)
+
+
+@pytest.mark.parametrize("kind", BOTH)
+def test_a_plateau_scheduler_keeps_its_cuts_across_a_restart(tmp_path, kind):
+    def plateau(optimizer, trainer):
+        scheduler = lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return [{"scheduler": scheduler, "monitor": "eval_loss"}]
+
+    options = {"schedule": plateau}
+    if kind is UnderTrainer:
+        options = {"lr_scheduler_type": "reduce_lr_on_plateau", "eval_strategy": "epoch"}
+        options["lr_scheduler_kwargs"] = {"factor": 0.5, "patience": 0}
+
+    def script(server=None):
+        made = kind(tmp_path, server)
+        made.held_out = rows(4, -3)  # Training makes this worse.
+        return made
+
+    with ServerThread(tmp_path / "run", clients=1, rounds=5, local_epochs=1) as server:
+        first = killed_after(script(server), 17, **options)
+        second = script(server).train(**options)
+    assert first.rates[:15] + second.rates == script().train(max_steps=25, **options).rates
+    assert second.rates[0] == RATE / 4

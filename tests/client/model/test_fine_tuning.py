@@ -1,6 +1,7 @@
 """Frozen bases: LoRA, quantised layers and backbones, with the base stored or kept at the sites."""
 
 import copy
+import shlex
 import threading
 from unittest.mock import Mock
 
@@ -12,7 +13,7 @@ from torch import nn
 from transformers import GPT2Config, GPT2ForSequenceClassification
 
 import localsgd
-from harness import ServerThread, in_thread, results
+from harness import ServerThread, cli, in_thread, results
 from localsgd_client.model import staging, weights
 from localsgd_client.model.tensors import find_tensors
 from manual.pages import block
@@ -71,6 +72,9 @@ def test_the_manuals_lora_with_an_unseeded_head(tmp_path, monkeypatch, load_base
 
     assert torch.equal(from_adapter(), expected)
     (tmp_path / "adapter/adapter_model.safetensors").unlink()
+    command = shlex.split(block("docs/fine-tuning.md", "sh", "export"))
+    assert cli(*command[1:]).returncode == 0
+    assert (tmp_path / "trained.safetensors").stat().st_size < base_bytes / 10
     exec(block("docs/fine-tuning.md", "python", "load_file"), names | {"base": load_base()})
     assert torch.equal(from_adapter(), expected)
     stored = sum(file.stat().st_size for file in server.directory.rglob("*.safetensors"))
