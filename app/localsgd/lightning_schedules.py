@@ -82,7 +82,7 @@ class Schedules:
         for config, _ in self._configs:
             config.frequency = sys.maxsize
             # Without this mark, torch warns of a scheduler that steps before its optimizer has.
-            config.scheduler.optimizer._opt_called = True  # type: ignore[union-attr]
+            config.scheduler.optimizer._opt_called = True  # type: ignore[attr-defined]
         try:
             yield
         finally:
