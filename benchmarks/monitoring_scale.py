@@ -14,8 +14,8 @@ from processes import HOST, LOCALSGD, Processes, free_ports
 from tables import duration, print_header, print_row
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
-from monitoring import chromium
 
+from support import chromium
 from support.fake_run import FakeRun
 
 CASES = [(4, 100), (4, 100_000), (1000, 300)]

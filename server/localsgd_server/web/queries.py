@@ -89,7 +89,6 @@ _SAMPLE = """
                 SELECT metric.key AS name, count(metric.value) AS finite
                 FROM json_each(record, '$.clients') AS site,
                     json_each(site.value, '{metrics_of_site}') AS metric
-                WHERE metric.key NOT IN (SELECT value FROM json_each(record, '$.central'))
                 GROUP BY metric.key
             )
         ))
@@ -121,6 +120,7 @@ _SAMPLE_EVALUATIONS = _SAMPLE.format(
     metrics_of_site="$",
     fields="""
         'worst', json_extract(record, '$.worst'),
+        'central', json(ifnull(json_extract(record, '$.central'), '[]')),
         'clients', json((
             SELECT json_group_object(key, json(value)) FROM json_each(record, '$.clients')
             WHERE key IN (SELECT value FROM json_each(:clients))

@@ -71,6 +71,7 @@ class RoundPoint(Point):
 
 
 class EvaluationPoint(Point):
+    central: list[str] = Field(description="Metrics that `on_round` gave, and not the sites.")
     worst: dict[str, WorstClient]
 
 

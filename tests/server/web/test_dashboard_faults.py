@@ -20,8 +20,9 @@ def test_figures_say_which_sites_they_cover_and_the_ending_names_the_absent(run,
     run.train(2, clients=[alice, bob], missing=["carol"])
     scores = {"accuracy": 0.9, "precision": 0.8, "recall": 0.7, "margin": -2.0, "f1": 0.75}
     for round, names in [(3, run.names), (6, ["alice", "bob"])]:
-        clients, metrics = dict.fromkeys(names, scores), scores | {"central": 1.0}
+        clients = dict.fromkeys(names, metrics := scores | {"central": 1.0})
         evaluation = Evaluation(round=round, metrics=metrics, clients=clients, worst={}, sites=3)
+        evaluation.central = ["central"]
         run.history.add_evaluation(evaluation)
     run.current.clients[2].state, run.current.clients[2].rounds_missed = "excluded", 2
     lacking = dict.fromkeys(scores, Coverage(sites=2, of=3, absent=["carol"]))

@@ -73,7 +73,7 @@ export class Charts {
       this.#hasWorst = true;
     }
     const overall = trace("overall", points, (point) => own(point.metrics, metric), { color: themed("text"), width: 2.4 });
-    markPartial(overall, points, (point) => own(point.covered, metric));
+    markPartial(overall, points, (point) => (point.central?.includes(metric) ? point.sites : own(point.covered, metric)));
     lines.push(overall);
 
     const log = byId(`${id}-log`);
