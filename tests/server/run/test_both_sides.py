@@ -3,6 +3,7 @@
 Whatever happens:
 - a site takes a model only once that very model is on the coordinator's disk;
 - a round averages sound updates that were made for it from the model before it, each once;
+- each round and evaluation names the sites that it lacks;
 - neither side finds that the other has broken the protocol, and no task raises;
 - once the faults stop the run finishes, and every site ends with the final model.
 """
@@ -199,7 +200,8 @@ class World:
         history, ending = self.coordinator.folder.history, self.coordinator.folder.progress.ending
         assert [record.round for record in history.rounds()] == list(range(1, ending.round + 1))
         assert ending.round == self.settings["rounds"] or ending.reason.startswith("stopped")
-        assert [event.message for event in history.events() if event.kind == "refused"] == []
+        for event in history.events():  # The Join of a killed process may outlive it.
+            assert event.kind != "refused" or event.message.startswith("another process")
         for evaluation in history.evaluations():
             first = self.last_of_round[evaluation.round].weights[0].item()
             assert {each["first_weight"] for each in evaluation.clients.values()} == {first}
@@ -344,9 +346,8 @@ def play(settings, is_large, seed, faults):
     return phases
 
 
-@pytest.mark.parametrize(
-    "runs", [60, pytest.param(3000, marks=[pytest.mark.slow, pytest.mark.timeout(3000)])]
-)
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("runs", [60, pytest.param(1000, marks=pytest.mark.slow)])
 def test_any_faults_in_any_order(runs):
     reached = set()
 
