@@ -228,7 +228,7 @@ def _read(path: Path) -> tuple[int, State]:
             file.readinto(part)
         # A coordinator killed just before its flush leaves a whole file that is not yet on disk.
         with suppress(OSError):
-            os.fsync(file.fileno())
+            flush_file(file.fileno())
     if _checksum(round, parts) != checksum:
         raise DamagedError(f"{path} is damaged")
     description = json.loads(bytes(parts["description"]))
