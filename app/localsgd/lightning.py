@@ -102,7 +102,7 @@ class LocalSGDCallback(TrainerRun, Callback):
     def _follow_run(self, trainer: Trainer) -> None:
         if self._is_training:
             self._schedules.seek(self._progress())
-        elif not trainer.should_stop:
+        else:
             trainer.should_stop = True
             self._replace(trainer.fit_loop, "min_epochs", 0)
             self._replace(trainer.fit_loop.epoch_loop, "min_steps", None)
@@ -111,9 +111,8 @@ class LocalSGDCallback(TrainerRun, Callback):
         """Put a new trainer's counters, and its place in the data, where the site is in the run."""
         loop = trainer.fit_loop.epoch_loop
         loop.automatic_optimization.optim_progress.optimizer.step.total.completed = step
-        loop.manual_optimization.optim_step_progress.total.completed = step * len(
-            trainer.optimizers
-        )
+        by_hand = loop.manual_optimization.optim_step_progress  # It counts every optimizer's.
+        by_hand.total.completed = step * len(trainer.optimizers)
         loop._batches_that_stepped = step
         if not (step and self._epoch_steps):
             return

@@ -74,11 +74,8 @@ class TrainerRun:
         """Leave the run, with the last global weights in the model, and let go of the trainer."""
         if self.run:
             self.run.leave()
-        if self._global and not self._site.finished:
-            with contextlib.suppress(ModelError):  # The user has made another model of it.
-                _copy(self._site.weights.moving(), self._global)
+            self._hand_over_if_done()
         self._undo.close()
-        self._global = []
 
     # Joining and ending
 
@@ -120,7 +117,7 @@ class TrainerRun:
         self._stalls = StallWatch(site.optimizers, "batches")
         self._steps_seen, self._pass_is_open = site.steps.taken, False
         self._keep_global()
-        site.end_loop()
+        self._hand_over_if_done()
 
     def _group(self, processes: int) -> Any:
         world = distributed.group.WORLD if processes > 1 else None
@@ -154,14 +151,14 @@ class TrainerRun:
             site.after_step()
         if ends_pass:
             self._after_pass()
-        site.end_loop()
+        self._hand_over_if_done()
 
     def _after_pass(self) -> None:
         """The data has ended. A second call for the same pass does nothing."""
         if self._pass_is_open and self._site.training:
             self._pass_is_open = False
             self._site.after_pass()
-            self._site.end_loop()
+        self._hand_over_if_done()
 
     def _keep_in_step(self, scheduler: object) -> None:
         """Have the run follow a scheduler that the trainer steps, if it is one of torch's."""
@@ -187,6 +184,16 @@ class TrainerRun:
         self._global = self._global or [torch.empty_like(each, device="cpu") for each in tensors]
         _copy(self._global, tensors)
 
+    def _hand_over_if_done(self) -> None:
+        """Once out of the run, leave the last global weights in the model, for the trainer."""
+        site = self._site
+        if self._global and not site.training:
+            site.end_loop()
+            if not site.finished:
+                with contextlib.suppress(ModelError):  # The user has made another model of it.
+                    _copy(site.weights.moving(), self._global)
+            self._global = []
+
     @contextlib.contextmanager
     def _as_global(self) -> Iterator[None]:
         """Note that the model holds the global weights, so that they need not be lent to it."""
@@ -199,7 +206,7 @@ class TrainerRun:
     @contextlib.contextmanager
     def _lending_global(self) -> Iterator[None]:
         """Give the model the last global weights, and afterwards its own again."""
-        if self._holds_global or not self._global or self._site.finished:
+        if self._holds_global or not self._global:
             yield
             return
         own = [each.detach().to("cpu", copy=True) for each in self._site.weights.moving()]

@@ -112,6 +112,15 @@ def test_local_epochs_are_fedavg_and_each_last_epoch_ends_on_the_new_model(tmp_p
     assert site.validated == close_to(models[epoch // 2] for epoch in range(1, 7))
 
 
+def test_load_best_model_at_end_outlasts_leaving(tmp_path):
+    with ServerThread(tmp_path / "run", **ALONE) as server:
+        site = UnderTrainer(tmp_path, server)
+        site.held_out = rows(4, -3)  # Training makes this worse.
+        site.at_batch = lambda script: len(script.batches) == 13 and script.callback.run.leave()
+        site.train(load_best_model_at_end=True, eval_strategy="epoch", save_strategy="epoch")
+    assert site.weights == site.validated[0] != site.validated[-1]
+
+
 def test_load_best_model_at_end_loads_the_best_global_model(tmp_path):
     models = fedavg(6, steps=4)
     with ServerThread(tmp_path / "run", rounds=6, local_steps=4) as server:

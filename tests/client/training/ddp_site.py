@@ -3,6 +3,8 @@
 import json
 import sys
 import time
+from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch import distributed, nn
@@ -91,6 +93,22 @@ def under(trainer):
     return play
 
 
+def validating_under(trainer, **options):
+    def play(site, address):
+        from support import trainer_sites
+
+        def note(model):
+            shown.append(script.weights)
+
+        server, shown = SimpleNamespace(address=address), []
+        script = getattr(trainer_sites, trainer)(Path(sys.argv[1]), server, size=12, on_model=note)
+        script.held_out = trainer_sites.rows(4, 1)
+        script.train(schedule=trainer_sites.warm_cosine, **options)
+        return {"shown": shown, "validated": script.validated, "rates": script.rates}
+
+    return play
+
+
 SCENARIOS = {
     "fedprox": Rank.train,
     "scaffold": Rank.train,
@@ -102,6 +120,10 @@ SCENARIOS = {
     "typo": lambda site, address: site.join(address, private=["x"] * site.rank),
     "refused": Rank.train,
     "deserted": deserted,
+    "UnderTrainer": validating_under("UnderTrainer", eval_strategy="steps", eval_steps=4),
+    "UnderLightning": validating_under(
+        "UnderLightning", devices=2, val_check_interval=4, check_val_every_n_epoch=None
+    ),
     "with_trainer": under("with_trainer"),
     "with_lightning": under("with_lightning"),
 }

@@ -1,6 +1,7 @@
 """Two ranks under torchrun and gloo are one client. One launch plays all of ddp_site.py."""
 
 import json
+import math
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -113,8 +114,18 @@ def test_a_rank_that_leaves_does_not_leave_the_others_waiting(played):
 @pytest.mark.slow
 def test_trainers_under_torchrun(tmp_path):
     scenarios = dict.fromkeys(["with_trainer", "with_lightning"], settings_for("scaffold"))
-    servers, outcomes = play(tmp_path, scenarios, Learner)
-    for name, server in servers.items():
-        assert_same(server.model(), reference(Learner, "scaffold")[0])
+    by_epochs = {"clients": 1, "rounds": 3, "local_epochs": 1}
+    validating = dict.fromkeys(["UnderTrainer", "UnderLightning"], by_epochs)
+    servers, outcomes = play(tmp_path, scenarios | validating, Learner)
+    for name in scenarios:
+        assert_same(servers[name].model(), reference(Learner, "scaffold")[0])
         for outcome in outcomes[name]:
-            assert_same(outcome["weights"], server.model(), 0)
+            assert_same(outcome["weights"], servers[name].model(), 0)
+    for name in validating:
+        assert list(servers[name].evaluations()[-1].metrics) == ["eval_loss"]
+        for outcome in outcomes[name]:
+            # Three steps a round: after steps 4 and 8, and at the end by the run and the trainer.
+            assert outcome["validated"] == [outcome["shown"][index] for index in (0, 1, 2, 2)]
+            assert outcome["rates"] == pytest.approx(
+                [0, 1 / 30, 2 / 30, *(0.05 + 0.05 * math.cos(math.pi * k / 6) for k in range(6))]
+            )
