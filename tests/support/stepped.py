@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import torch
 
 from localsgd_client.connection.outgoing import Outgoing
-from localsgd_client.connection.protocol import DamagedChunkError, SiteProtocol, Stream
+from localsgd_client.connection.protocol import DamagedChunkError, SiteProtocol, StreamPhase
 from localsgd_client.connection.replica import Replica
 from localsgd_common import wire
 from localsgd_common.model.framing import Framings
@@ -177,7 +177,7 @@ class SteppedSite:
         has_work = not self.ending and (self._start or protocol.has_news)
         has_mail = call and (call.down.qsize() or call.handler.done())
         possible = {
-            self._dial: can_dial and protocol.stream is Stream.DOWN,
+            self._dial: can_dial and protocol.stream is StreamPhase.DOWN,
             self._send: call and self._outbox and len(call.up) < 2,
             self._deliver: call and call.up and now >= self.held_until["up"],
             self._receive: has_mail and now >= self.held_until["down"],

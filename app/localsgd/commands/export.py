@@ -28,6 +28,6 @@ def export(
     """
     from localsgd_server.storage.models import export_model
 
-    labels = export_model(dir, out, round, trained_only=trained_only)
-    lacking = f", which went without {', '.join(labels.absent)}," if labels.absent else ""
-    print(f"Wrote the model after round {labels.round}{lacking} to {out}")
+    provenance = export_model(dir, out, round, trained_only=trained_only)
+    lacking = f", which went without {', '.join(provenance.absent)}," if provenance.absent else ""
+    print(f"Wrote the model after round {provenance.round}{lacking} to {out}")

@@ -87,7 +87,7 @@ class Simulation:
                 updates, turnout = self._run_round(absent, wild or {})
                 roster = self._machine.roster.expected()
                 seconds = self._now - began
-                record = self._learner.learn(updates, turnout, roster, seconds, self.settings)
+                record = self._learner.learn(updates, turnout, roster, seconds)
                 record.sites = len(roster)
                 self._machine.ready()
                 result.points.append(point := Point(record, self._now, {}))

@@ -24,7 +24,7 @@ from localsgd_client.connection.protocol import (
     Frames,
     News,
     SiteProtocol,
-    Stream,
+    StreamPhase,
 )
 from localsgd_client.connection.replica import Replica
 from localsgd_common import wire
@@ -154,7 +154,7 @@ class Link:
         session: grpc.StreamStreamMultiCallable[bytes, bytes]
         session = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
         with self._lock:
-            if protocol.stream is Stream.CLOSED:
+            if protocol.stream is StreamPhase.CLOSED:
                 return
             self._outbox = outbox = Outbox()
             self._send(protocol.connect())
@@ -182,7 +182,7 @@ class Link:
                 self._dialer.patience = replace(self._patience, reconnect=FINAL_PATIENCE_SECONDS)
 
     def _is_out(self) -> bool:
-        return self._protocol.stream is Stream.CLOSED
+        return self._protocol.stream is StreamPhase.CLOSED
 
     def _read(self, frame: bytes) -> None:
         protocol, self._dialer.heard = self._protocol, True
@@ -191,7 +191,7 @@ class Link:
             must_wake = protocol.has_news and self._bell.empty()
         if must_wake:
             self._bell.put(None)
-        if not self._has_joined and protocol.stream is Stream.JOINED:
+        if not self._has_joined and protocol.stream is StreamPhase.JOINED:
             self._has_joined = True
             logger.info("joined the run at %s as %s", self.endpoint.route, self.endpoint.name)
         self._standstills.note(protocol.waiting)

@@ -2,10 +2,10 @@
 
 Two things change independently, so there are two phases, each with its table of transitions.
 
-`Stream` is how far the present connection has come: the handshake, and then one download after
+`StreamPhase` is how far the present connection has come: the handshake, and then one download after
 another. Any stream may be lost, and the next begins again with a Hello.
 
-`Work` is what has become of the last request, and it outlives streams. That is why a cut costs no
+`WorkPhase` is what has become of the last request, and it outlives streams. So a cut costs no
 work: the Join of the next stream says what the site holds and what it is doing, and the coordinator
 replies with Wanted if it still needs that answer, or else with a new Start. A request is known by
 its ticket alone. Round numbers may repeat after a restart, and go back after a rollback.
@@ -37,7 +37,7 @@ Frames = Iterable[bytes]
 News = pb.Welcome | pb.Start | pb.Rejected | pb.End
 
 
-class Stream(Enum):
+class StreamPhase(Enum):
     """The phase of the connection."""
 
     DOWN = "not connected"
@@ -49,7 +49,7 @@ class Stream(Enum):
     CLOSED = "out of the run"
 
 
-class Work(Enum):
+class WorkPhase(Enum):
     """The phase of the last request."""
 
     IDLE = "without a request"
@@ -59,39 +59,57 @@ class Work(Enum):
     SENT = "waiting after its answer"
 
 
-def _staying(phase: Stream, *events: str) -> dict[str, Stream]:
+def _staying(phase: StreamPhase, *events: str) -> dict[str, StreamPhase]:
     return dict.fromkeys(events, phase)
 
 
-_ENDINGS = {"lose": Stream.DOWN, "end": Stream.CLOSED}
+_ENDINGS = {"lose": StreamPhase.DOWN, "end": StreamPhase.CLOSED}
 _ASIDES = ("heartbeat", "ping", "waiting")
-STREAM_TRANSITIONS: dict[Stream, dict[str, Stream]] = {
-    Stream.DOWN: {"connect": Stream.GREETING},
-    Stream.GREETING: {"welcome": Stream.WELCOMED, **_ENDINGS},
-    Stream.WELCOMED: {"join": Stream.JOINING, **_ENDINGS},
-    Stream.JOINING: {"joined": Stream.JOINED, **_staying(Stream.JOINING, *_ASIDES), **_ENDINGS},
-    Stream.JOINED: {
-        "start": Stream.DOWNLOADING,
-        **_staying(Stream.JOINED, "wanted", "rejected", *_ASIDES),
+STREAM_TRANSITIONS: dict[StreamPhase, dict[str, StreamPhase]] = {
+    StreamPhase.DOWN: {"connect": StreamPhase.GREETING},
+    StreamPhase.GREETING: {"welcome": StreamPhase.WELCOMED, **_ENDINGS},
+    StreamPhase.WELCOMED: {"join": StreamPhase.JOINING, **_ENDINGS},
+    StreamPhase.JOINING: {
+        "joined": StreamPhase.JOINED,
+        **_staying(StreamPhase.JOINING, *_ASIDES),
         **_ENDINGS,
     },
-    Stream.DOWNLOADING: {
-        "go": Stream.JOINED,
-        **_staying(Stream.DOWNLOADING, "start", "chunk", "wanted", "rejected", *_ASIDES),
+    StreamPhase.JOINED: {
+        "start": StreamPhase.DOWNLOADING,
+        **_staying(StreamPhase.JOINED, "wanted", "rejected", *_ASIDES),
         **_ENDINGS,
     },
-    Stream.CLOSED: {},
+    StreamPhase.DOWNLOADING: {
+        "go": StreamPhase.JOINED,
+        **_staying(StreamPhase.DOWNLOADING, "start", "chunk", "wanted", "rejected", *_ASIDES),
+        **_ENDINGS,
+    },
+    StreamPhase.CLOSED: {},
 }
-WORK_TRANSITIONS: dict[Work, dict[str, Work]] = {
+WORK_TRANSITIONS: dict[WorkPhase, dict[str, WorkPhase]] = {
     # An answer that comes while IDLE or OFFERED is to a request that was abandoned.
-    Work.IDLE: {"start": Work.IDLE, "go": Work.OFFERED, "answer": Work.IDLE},
-    Work.OFFERED: {"start": Work.IDLE, "take": Work.WORKING, "answer": Work.OFFERED},
-    Work.WORKING: {"start": Work.IDLE, "answer": Work.HELD},
-    Work.HELD: {"start": Work.HELD, "go": Work.OFFERED, "rejected": Work.IDLE, "send": Work.SENT},
-    Work.SENT: {"start": Work.SENT, "go": Work.OFFERED, "rejected": Work.IDLE, "lose": Work.HELD},
+    WorkPhase.IDLE: {"start": WorkPhase.IDLE, "go": WorkPhase.OFFERED, "answer": WorkPhase.IDLE},
+    WorkPhase.OFFERED: {
+        "start": WorkPhase.IDLE,
+        "take": WorkPhase.WORKING,
+        "answer": WorkPhase.OFFERED,
+    },
+    WorkPhase.WORKING: {"start": WorkPhase.IDLE, "answer": WorkPhase.HELD},
+    WorkPhase.HELD: {
+        "start": WorkPhase.HELD,
+        "go": WorkPhase.OFFERED,
+        "rejected": WorkPhase.IDLE,
+        "send": WorkPhase.SENT,
+    },
+    WorkPhase.SENT: {
+        "start": WorkPhase.SENT,
+        "go": WorkPhase.OFFERED,
+        "rejected": WorkPhase.IDLE,
+        "lose": WorkPhase.HELD,
+    },
 }
 
-Phase = TypeVar("Phase", Stream, Work)
+Phase = TypeVar("Phase", StreamPhase, WorkPhase)
 
 _REFUSALS: dict[int, type[Error]] = {
     pb.End.MODEL_REFUSED: ModelError,
@@ -118,8 +136,8 @@ class SiteProtocol:
     """One process's place in a run. `instance` is a random number that tells it from others."""
 
     def __init__(self, name: str, instance: int) -> None:
-        self.stream = Stream.DOWN
-        self.work = Work.IDLE
+        self.stream = StreamPhase.DOWN
+        self.work = WorkPhase.IDLE
         self.interrupted = False
         """The work under way no longer matters, and `take` will say what comes next."""
         self.has_final_model = False
@@ -144,7 +162,7 @@ class SiteProtocol:
     @property
     def can_send(self) -> bool:
         """Whether the Join has gone out on the present stream. Nothing may overtake it."""
-        return self.stream in (Stream.JOINING, Stream.JOINED, Stream.DOWNLOADING)
+        return self.stream in (StreamPhase.JOINING, StreamPhase.JOINED, StreamPhase.DOWNLOADING)
 
     @property
     def transfer(self) -> tuple[str, int, int] | None:
@@ -164,7 +182,7 @@ class SiteProtocol:
 
     def receive(self, frame: bytes) -> Frames:
         """A frame has arrived. Raise an Error if it ends this site's part in the run."""
-        if self.stream is Stream.CLOSED:
+        if self.stream is StreamPhase.CLOSED:
             return ()
         message, data = wire.unpack(pb.ServerMessage, frame)
         reply: Frames = ()
@@ -188,14 +206,14 @@ class SiteProtocol:
 
     def lose(self) -> None:
         """The stream has ended."""
-        if self.stream is not Stream.CLOSED:
+        if self.stream is not StreamPhase.CLOSED:
             self._move_stream("lose")
-        if self.work is Work.SENT:
+        if self.work is WorkPhase.SENT:
             self._move_work("lose")
 
     def conclude(self, outcome: pb.End | BaseException) -> None:
         """There will be no more streams. After any other news, `take` gives `outcome` for ever."""
-        self.stream, self._answer, self.interrupted = Stream.CLOSED, None, True
+        self.stream, self._answer, self.interrupted = StreamPhase.CLOSED, None, True
         if self._outcome is None:
             self._outcome = outcome
 
@@ -204,7 +222,7 @@ class SiteProtocol:
     def join(self, join: pb.Join, replica: Replica) -> Frames:
         """Describe the site, once it has taken the Welcome."""
         self._join, self._replica = join, replica
-        return self._send_join() if self.stream is Stream.WELCOMED else ()
+        return self._send_join() if self.stream is StreamPhase.WELCOMED else ()
 
     def take(self) -> News | None:
         """Return the next thing that the trainer must act on, or None if there is none yet."""
@@ -220,10 +238,10 @@ class SiteProtocol:
 
     def answer(self, report: pb.Report, outgoing: Outgoing | None) -> Frames:
         """Answer the Start that was taken last. It is kept for as long as it may be wanted."""
-        if self.stream is Stream.CLOSED:
+        if self.stream is StreamPhase.CLOSED:
             return ()
         self._move_work("answer")
-        if self.work is not Work.HELD:
+        if self.work is not WorkPhase.HELD:
             return ()
         report.total_bytes = outgoing.framing.nbytes if outgoing else 0
         self._answer = _Answer(report, outgoing)
@@ -244,7 +262,7 @@ class SiteProtocol:
                 return self._greet(message.welcome)
             case "start":
                 self._start(message.start)
-            case "wanted" if answer and self.work is Work.HELD:
+            case "wanted" if answer and self.work is WorkPhase.HELD:
                 begun = message.wanted.upload_id == answer.report.upload_id
                 return self._send_answer(answer, message.wanted.upload_chunks if begun else 0)
             case "rejected" if answer and message.rejected.upload_id == answer.report.upload_id:
@@ -274,7 +292,7 @@ class SiteProtocol:
 
     def _start(self, start: pb.Start) -> None:
         assert self._replica
-        if self.work is Work.OFFERED:
+        if self.work is WorkPhase.OFFERED:
             self._news.pop()  # The offer is the latest news, as only an answer can be rejected.
         self._move_work("start")
         # If a model was called final, a further request means that it may not be.
@@ -306,7 +324,7 @@ class SiteProtocol:
         self._move_stream("join")
         message = pb.ClientMessage(join=self._join)
         self._replica.describe(message.join)
-        if self.work is not Work.IDLE:
+        if self.work is not WorkPhase.IDLE:
             message.join.ticket = self._ticket
             message.join.stepping = self._answer is None
             message.join.upload_id = self._answer.report.upload_id if self._answer else 0

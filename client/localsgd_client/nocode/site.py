@@ -29,7 +29,7 @@ class MissingTargetError(DataError):
 
 
 @dataclass(frozen=True)
-class Part:
+class Rows:
     """Some rows of a source, each with a target."""
 
     source: Source
@@ -55,8 +55,8 @@ class Examples:
 class SiteData:
     """A site's rows, and what it says about them."""
 
-    training: Part
-    held_out: Part
+    training: Rows
+    held_out: Rows
     summary: Summary
     withheld: dict[str, str]
     """By column: why none of its values are sent, and how to release them."""
@@ -72,7 +72,7 @@ class SiteData:
         absent = frozenset(f.name for f in card.features if column_key(f.name) not in offered)
         warn_of_unknown_categories(self.training.source, card)
 
-        def examples(part: Part) -> Examples:
+        def examples(part: Rows) -> Examples:
             inputs = encode_inputs(part.source, card, part.rows, absent=absent)
             return Examples(inputs, encode_targets(part.target, card)[part.rows])
 
@@ -100,7 +100,7 @@ def prepare_site(
     return SiteData(training, held_out, *described)
 
 
-def _split(part: Part, holdout: float) -> tuple[Part, Part]:
+def _split(part: Rows, holdout: float) -> tuple[Rows, Rows]:
     """Hold out a share of the people, each with all their rows."""
     persons = part.people.of(part.rows)
     shuffled = np.random.default_rng(0).permutation(np.flatnonzero(np.bincount(persons)))
@@ -114,7 +114,7 @@ def _split(part: Part, holdout: float) -> tuple[Part, Part]:
     return replace(part, rows=part.rows[~held]), replace(part, rows=part.rows[held])
 
 
-def _people_note(part: Part) -> str | None:
+def _people_note(part: Rows) -> str | None:
     people = part.people
     if people.likeliest and part.headcount < len(part.rows):
         note = f"Rows that agree in {people.likeliest.names} count as one person's"
@@ -128,7 +128,7 @@ def _people_note(part: Part) -> str | None:
     return f"{note}. If that is wrong, name the right column with --person, or use --one-row-each"
 
 
-def _labelled(source: Source, name: str | None, choices: ColumnChoices) -> Part:
+def _labelled(source: Source, name: str | None, choices: ColumnChoices) -> Rows:
     target = source.labels
     if target is None:
         target = _target_column(source, name)
@@ -142,7 +142,7 @@ def _labelled(source: Source, name: str | None, choices: ColumnChoices) -> Part:
         _log.warning(
             "%s: %d rows have no `%s` and are left out", source.origin, lacking, target.name
         )
-    return Part(source, target, np.flatnonzero(filled), _people(source, target, choices))
+    return Rows(source, target, np.flatnonzero(filled), _people(source, target, choices))
 
 
 def _people(source: Source, target: Column, choices: ColumnChoices) -> People:
@@ -171,7 +171,7 @@ def _target_column(source: Source, name: str | None) -> Column:
     return column
 
 
-def _of_known_classes(part: Part, card: ModelCard) -> Part:
+def _of_known_classes(part: Rows, card: ModelCard) -> Rows:
     unknown = np.isnan(encode_targets(part.target, card)[part.rows])
     if not unknown.any():
         return part

@@ -31,7 +31,7 @@ class _Batch:
         return _Batch(self.sign, [], *([c[i] for i in keep] if c else [] for c in columns))
 
 
-class Correction:
+class GradientTerm:
     """Adds a fixed shift to each gradient, or the pull μ(y − x) towards the global weights x."""
 
     def __init__(self, optimizers: Sequence[Optimizer], weights: Weights) -> None:

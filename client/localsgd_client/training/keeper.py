@@ -79,6 +79,8 @@ class Keeper:
         self._rollbacks = plan.rollbacks
         if went_back or order.diverged:
             self._local.roll_back(round if went_back else plan.sound_round)
+        else:
+            self._local.return_to(round)
         self._local.mark(round, plan.sound_round)
         if self._site.keep_best:
             copy = Copy(round=round, data=data.clone(), private=self._local.private)

@@ -43,6 +43,10 @@ class LocalState:
             name: self._private[name].tensor.detach().to("cpu", copy=True) for name in self._trained
         }
 
+    def return_to(self, round: int) -> None:
+        """If the model of `round` has come before, undo the steps since, which did not count."""
+        self.load_private(self._marks.get(round, {}))
+
     def roll_back(self, round: int = 0) -> None:
         """Forget training that diverged: reset the optimizers, and go to the mark of `round`."""
         for optimizer, groups in zip(self.optimizers, self._first_groups, strict=True):

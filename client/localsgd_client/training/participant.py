@@ -122,7 +122,7 @@ class Participant:
 
     def after_step(self) -> None:
         """End the round if the steps so far have completed it, or if it no longer matters."""
-        if (move := self.schedule.after_step()) is not Move.WAIT:
+        if (move := self.schedule.after_step()) is not Move.KEEP_STEPPING:
             self._make(move)
 
     def after_pass(self) -> None:
@@ -196,7 +196,7 @@ class Participant:
         if move is Move.SEND:
             self._send()
             self._await_round()
-        elif move is Move.MERGE:
+        elif move is Move.ABANDON:
             self.log.take()
             self._await_round()
 

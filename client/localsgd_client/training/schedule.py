@@ -18,9 +18,9 @@ class Move(Enum):
 
     SEND = auto()
     """The round's work is done: send the update, and take the next global model."""
-    MERGE = auto()
+    ABANDON = auto()
     """The round has gone on without this site: drop its work, and take the next global model."""
-    WAIT = auto()
+    KEEP_STEPPING = auto()
     """Neither is due yet, so the loop steps on."""
 
 
@@ -106,14 +106,14 @@ class Schedule:
         elif not plan.local_epochs and steps.has_taken(plan.local_steps):
             return Move.SEND
         if ranks.size > 1 and steps.calls % RANKS_CHECK_EVERY:
-            return Move.WAIT
-        return Move.MERGE if ranks.agree(self._interrupted()) else Move.WAIT
+            return Move.KEEP_STEPPING
+        return Move.ABANDON if ranks.agree(self._interrupted()) else Move.KEEP_STEPPING
 
     def after_pass(self) -> Move:
         self.passes += 1
         self.own_passes += 1
         due = self.counts_passes and self.passes >= self.plan.local_epochs
-        return Move.SEND if due and self._steps.settle() else Move.WAIT
+        return Move.SEND if due and self._steps.settle() else Move.KEEP_STEPPING
 
     @property
     def _rounds_left(self) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from localsgd_client.model.weights import Weights
-from localsgd_client.training.correction import Correction
+from localsgd_client.training.correction import GradientTerm
 from localsgd_client.training.optimizers import (
     Rate,
     full_rate,
@@ -38,7 +38,7 @@ class Steps:
         self.before_step: Callable[[], None] = lambda: None
         """Called before each round's first step; and before all, once `announces_all` is set."""
         self.announces_all = False
-        self._correction: Correction | None = None
+        self._correction: GradientTerm | None = None
         self._full_rate = full_rate(optimizers[-1])
         self._depth = 0
         self.taken = 0
@@ -67,7 +67,7 @@ class Steps:
         self._unsettled: list[tuple[Tensor | None, list[Rate]]] = []
         self._correcting = vector is not None
         if vector is not None:
-            self._correction = self._correction or Correction(self._optimizers, self._weights)
+            self._correction = self._correction or GradientTerm(self._optimizers, self._weights)
             self._correction.begin(vector, proximal, sum_gradients)
         for optimizer in self._optimizers:
             if isinstance(optimizer, LBFGS):

@@ -19,7 +19,7 @@ PIECE_VALUES = 1 << 16
 CHUNK_BYTES = 1 << 20
 
 
-class Codec(Protocol):
+class PieceCodec(Protocol):
     """What a framing needs of a lossy code. `update/codecs.py` has the codes themselves."""
 
     def size(self, count: int) -> int: ...
@@ -41,7 +41,7 @@ class Piece:
     """Its bytes in the layout."""
     wire: slice
     """Its bytes in the transfer."""
-    codec: Codec | None
+    codec: PieceCodec | None
     """If set, the transfer holds an encoded change; otherwise the values themselves."""
     section: str | None = None
 
@@ -73,7 +73,7 @@ class Framing:
     """The pieces and chunks of one transfer. Without a codec, wire and layout agree."""
 
     def __init__(
-        self, segments: Sequence[tuple[str | None, Segment]], codec: Codec | None = None
+        self, segments: Sequence[tuple[str | None, Segment]], codec: PieceCodec | None = None
     ) -> None:
         """Each segment comes with the name of its section, if it is one."""
         self.sections = tuple(section for section, _ in segments if section)
@@ -104,7 +104,9 @@ class Framing:
 class Framings:
     """Every framing that one run uses. `sections` are all that its transfers may hold."""
 
-    def __init__(self, layout: Layout, codec: Codec | None, sections: Sequence[str] = ()) -> None:
+    def __init__(
+        self, layout: Layout, codec: PieceCodec | None, sections: Sequence[str] = ()
+    ) -> None:
         self.layout = layout
         self.codec = codec
         self.sections = tuple(sections)

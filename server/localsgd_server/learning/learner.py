@@ -117,7 +117,10 @@ class Learner:
     # Planning
 
     def plan_round(self, settings: Settings) -> pb.Plan:
-        """Plan the next round. The same memory and `settings` always give the same plan."""
+        """Plan the next round, under the settings that hold for it. Only the learner changes the
+        plan, and the same memory and `settings` always give the same one.
+        """
+        self._settings = settings
         memory, algorithm, tuner = self.memory, self.algorithm, self.memory.tuner
         steps, every = settings.local_steps, settings.evaluate_every
         plan = self.plan = pb.Plan(
@@ -143,6 +146,10 @@ class Learner:
         elif plan.correction != "none":
             plan.proximal = settings.proximal
         return plan
+
+    def assign(self, task: pb.Plan.Task, evaluate: bool) -> None:
+        """Set what the plan asks of the sites. Until then it asks them to train."""
+        self.plan.task, self.plan.evaluate = task, evaluate
 
     def start_for(self, name: str) -> pb.Start:
         """Return the algorithm's part of the Start that asks one site for the planned round."""
@@ -210,13 +217,12 @@ class Learner:
         turnout: Turnout,
         roster: Collection[str],
         seconds: float,
-        settings: Settings,
     ) -> RoundRecord:
         """Apply a round's updates, which are in name order. `roster` is who the next may expect.
 
         After a `BlownUpError` this learner is spoilt, and only a saved state can carry on.
         """
-        plan, model, memory = self.plan, self.model, self.memory
+        plan, model, memory, settings = self.plan, self.model, self.memory, self._settings
         if settings.guard:
             memory.health.observe(plan.round, updates, memory.counted, self._model_length)
             memory.guard.observe(updates)

@@ -21,7 +21,7 @@ from localsgd_server.learning.updates import Turnout, Update
 from localsgd_server.run import requests, starting
 from localsgd_server.run.account import give_account
 from localsgd_server.run.results import Results
-from localsgd_server.run.round import Ask, Close, Fail, Open, Phase, RoundMachine, Screen
+from localsgd_server.run.round import TASKS, Ask, Close, Fail, Open, Phase, RoundMachine, Screen
 from localsgd_server.run.sessions import Sessions
 from localsgd_server.storage import models
 from localsgd_server.storage.folder import Ending, Pause, RunFolder
@@ -199,15 +199,16 @@ class Coordinator:
         learner, machine, settings = self.learner, self.machine, self.settings
         assert learner is not None and self._publication is not None
         plan, only = learner.plan_round(settings), None
-        evaluators = machine.roster.attendance.evaluators
+        evaluators, evaluate = machine.roster.attendance.evaluators, plan.evaluate
         if self.training_is_over:
             phase = Phase.FINAL_EVALUATION
-        elif phase is None and settings.clients_per_round and plan.evaluate and evaluators:
+        elif phase is None and settings.clients_per_round and evaluate and evaluators:
             # A sample's scores could not be compared with the next sample's, so all are asked.
-            plan.evaluate = False
+            evaluate = False
             if self._evaluated < learner.memory.round:
                 phase, only = Phase.EVALUATION, evaluators
         phase = phase or Phase.TRAINING
+        learner.assign(TASKS[phase], evaluate or phase is not Phase.TRAINING)
         self._round_began = self._round_began or time.monotonic()
         names = machine.open(phase, plan.round, time.monotonic(), only)
         best_round = self.results.scoreboard.best_round
@@ -252,7 +253,7 @@ class Coordinator:
         # From close to close, so that a round's time includes the learning and a write.
         began, self._round_began = self._round_began, time.monotonic()
         seconds = max(0.0, self._round_began - began)
-        learn = partial(learner.learn, updates, turnout, roster.expected(), seconds, self.settings)
+        learn = partial(learner.learn, updates, turnout, roster.expected(), seconds)
         heavy = len(updates) * len(learner.model.published) > THREAD_ABOVE_BYTES
         record = await asyncio.to_thread(learn) if heavy else learn()
         roster.take_attendance(record.round, turnout, bool(self.settings.clients_per_round))

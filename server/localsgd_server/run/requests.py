@@ -1,5 +1,7 @@
 """The request that each phase sends to a site."""
 
+import copy
+
 import xxhash
 
 from localsgd_common.settings import Settings
@@ -28,8 +30,6 @@ def for_phase(
 ) -> Request:
     """Return the request to train from the published model, or only to evaluate it."""
     plan, model = learner.plan, learner.model
-    plan.task = TASKS[phase]
-    plan.evaluate |= phase is not Phase.TRAINING
     ticket = _ticket(plan, publication.version)
 
     def send(connection: Connection) -> None:
@@ -49,7 +49,7 @@ def _ticket(plan: pb.Plan, version: int) -> int:
     A coordinator that restarts then takes the answers that the sites hold, unless its new settings
     would have asked for something else.
     """
-    rounds, plan.rounds = plan.rounds, 0
-    ticket = xxhash.xxh3_64_intdigest(plan.SerializeToString(), version)
-    plan.rounds = rounds
+    endless = copy.copy(plan)
+    endless.rounds = 0
+    ticket = xxhash.xxh3_64_intdigest(endless.SerializeToString(), version)
     return max(ticket, FIRST_UPLOAD_TICKET + 1)

@@ -50,8 +50,8 @@ class Results:
         reason: str | None = None,
     ) -> None:
         card = self._folder.history.document("model_card")
-        labels = models.Labels(round, card, sorted(absent), reason)
-        write = partial(models.write_model, self._folder.directory / name, weights, labels)
+        provenance = models.Provenance(round, card, sorted(absent), reason)
+        write = partial(models.write_model, self._folder.directory / name, weights, provenance)
         await self._recorder.persist(name, write, in_thread=True)
 
     async def explain(self, reason: str, account: Account, complete_round: int) -> str:
@@ -64,6 +64,8 @@ class Results:
                 partial(models.read_round, folder.directory, kept[-1]),
                 in_thread=True,
             )
-            await self.write_model(models.COMPLETE_MODEL, stored.weights, stored.labels.round, ())
+            await self.write_model(
+                models.COMPLETE_MODEL, stored.weights, stored.provenance.round, ()
+            )
             remarks.append(f"{models.COMPLETE_MODEL} is round {kept[-1]}, which had every site")
         return "; ".join([reason, *remarks])

@@ -16,7 +16,7 @@ _GONE = {"lost": "its connection was lost", "left": "it left"}
 
 
 @dataclass
-class Site:
+class Member:
     """What the coordinator knows of one site. Only `Roster` changes it."""
 
     presence: Presence = "connected"
@@ -71,7 +71,7 @@ class Roster:
     """The sites by name, and the account of which rounds went without them."""
 
     def __init__(self, grace: float) -> None:
-        self.sites: dict[str, Site] = {}
+        self.sites: dict[str, Member] = {}
         self.attendance = Attendance()
         self._grace = grace
 
@@ -83,9 +83,9 @@ class Roster:
 
     # Coming and going
 
-    def join(self, name: str, now: float, instance: int, late: bool | None) -> Site:
+    def join(self, name: str, now: float, instance: int, late: bool | None) -> Member:
         """A site has connected. With `late` None, it stays as late as it was."""
-        site = self.sites.setdefault(name, Site())
+        site = self.sites.setdefault(name, Member())
         site.restarted = site.instance not in (None, instance)
         site.instance = instance
         # Reconnecting resets no deadline, or a stuck site on a bad line could hold the round.
@@ -128,7 +128,7 @@ class Roster:
     def excuse(self, name: str, why: str) -> None:
         """List a site that was refused before it could join, so that the ending names it."""
         if name not in self.sites:
-            self.sites[name] = Site("left", admitted=True)
+            self.sites[name] = Member("left", admitted=True)
             self.attendance.absent[name] = Absence(since=1, why=why)
 
     def too_heavy(self, name: str, examples: int, limit: float) -> tuple[str, int, float] | None:
@@ -139,7 +139,7 @@ class Roster:
         counts = {n: s.examples for n, s in self.sites.items() if s.admitted or s.expected}
         counts[name] = examples
         heaviest = max(counts, key=lambda each: counts[each])
-        known = self.sites.get(heaviest, Site())
+        known = self.sites.get(heaviest, Member())
         share = counts[heaviest] / sum(counts.values())
         accepted = known.admitted and known.examples == counts[heaviest]
         if accepted or share <= limit or len(counts) < 2 or not all(counts.values()):
@@ -213,12 +213,12 @@ class Roster:
         """Take over a saved round's account, and the sites that the last status has `shown`."""
         self.attendance = attendance
         for each in shown:
-            site = Site("left" if each.state == "left" else "lost", admitted=True)
+            site = Member("left" if each.state == "left" else "lost", admitted=True)
             site.examples, site.device = each.examples, each.device
             site.finished = each.state == "finished" and each.name not in attendance.absent
             self.sites.setdefault(each.name, site)
         for name in (*attendance.expected, *attendance.absent):
-            self.sites.setdefault(name, Site("lost", admitted=True))
+            self.sites.setdefault(name, Member("lost", admitted=True))
 
     def expect_back(self, until: float, seconds: dict[str, float]) -> None:
         """Wait for the sites that the saved round expected. `seconds` are their last times."""

@@ -21,7 +21,7 @@ import xxhash
 from localsgd_common.settings import Settings
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.updates import Turnout
-from localsgd_server.run.roster import Roster, Site
+from localsgd_server.run.roster import Member, Roster
 
 ATTEMPTS_PER_ROUND = 3
 # The default deadline is the largest of these three.
@@ -375,7 +375,7 @@ class RoundMachine:
             return 0.0  # Handing over weights takes no training.
         return max(spare, default=0.0) or float("inf")
 
-    def _patience(self, site: Site, others: float) -> float:
+    def _patience(self, site: Member, others: float) -> float:
         if self._settings.round_timeout:
             return self._settings.round_timeout
         by_others = DEADLINE_TIMES_OTHERS * others

@@ -56,7 +56,7 @@ def state_dict(
 
 
 @dataclass(frozen=True)
-class Labels:
+class Provenance:
     """What a model file says about itself."""
 
     round: int
@@ -79,14 +79,14 @@ class Labels:
 @dataclass(frozen=True)
 class StoredModel:
     weights: dict[str, Tensor]
-    labels: Labels
+    provenance: Provenance
 
 
-def write_model(path: Path, tensors: Mapping[str, Tensor], labels: Labels) -> None:
+def write_model(path: Path, tensors: Mapping[str, Tensor], provenance: Provenance) -> None:
     """Replace `path` in one step, so that a crash leaves the old file or the new."""
     try:
         with replacing(path) as temporary:
-            save_file(dict(tensors), temporary, labels.metadata())
+            save_file(dict(tensors), temporary, provenance.metadata())
     except SafetensorError as error:
         raise OSError(str(error)) from error
 
@@ -127,20 +127,20 @@ def read_round(
     round, state = latest
     weights = state_dict(layout, state["published"], None if trained_only else checkpoints)
     return StoredModel(
-        weights, Labels(round, card, [*state.get("attendance", {}).get("absent", ())])
+        weights, Provenance(round, card, [*state.get("attendance", {}).get("absent", ())])
     )
 
 
 def export_model(
     directory: Path, out: Path, at_most: int | None = None, *, trained_only: bool = False
-) -> Labels:
-    """Write what `read_round` gives to `out`, and return its labels."""
+) -> Provenance:
+    """Write what `read_round` gives to `out`, and return its provenance."""
     try:
         stored = read_round(directory, at_most, trained_only=trained_only)
-        write_model(out, stored.weights, stored.labels)
+        write_model(out, stored.weights, stored.provenance)
     except OSError as error:
         raise StorageError(f"cannot export to {out}: {error}") from None
-    return stored.labels
+    return stored.provenance
 
 
 def read_model(path: Path) -> dict[str, Tensor]:

@@ -22,7 +22,7 @@ def roll_back(directory: Path, at_most: int) -> tuple[int, int]:
         with closing(RunFolder(directory, {})) as folder:
             kept = folder.checkpoints.rounds()
             before = max([folder.history.last_round(), *kept])
-            round = models.read_round(directory, at_most, trained_only=True).labels.round
+            round = models.read_round(directory, at_most, trained_only=True).provenance.round
             if round < before:
                 pause = folder.progress.pause
                 folder.roll_back(round, None if pause and pause.blew_up else pause)

@@ -25,7 +25,7 @@ from localsgd_server.web.schema import (
     Change,
     CurveQuery,
     Curves,
-    Health,
+    Liveness,
     Page,
     Refusal,
     Timeline,
@@ -65,9 +65,9 @@ def watching_routes(run: RunView, read: HistoryReader, feed: Feed) -> APIRouter:
         return JsonText(run.status().model_dump_json())
 
     @routes.get("/healthz")
-    async def health() -> Health:
+    async def health() -> Liveness:
         """Answers while the coordinator is alive, whatever the state of the run."""
-        return Health()
+        return Liveness()
 
     @routes.get("/clients", response_model=Page[ClientStatus])
     async def clients(

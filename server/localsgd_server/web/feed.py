@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator
 
 from localsgd_server.web import queries
 from localsgd_server.web.queries import HistoryReader
-from localsgd_server.web.schema import Source
+from localsgd_server.web.schema import RunIdentity
 from localsgd_server.web.stored_run import StoredRun
 from localsgd_server.web.view import RunView
 
@@ -31,7 +31,7 @@ class Feed:
         self._wanted = asyncio.Event()
         self._closed = False
         folder = shlex.quote(str(run.directory.absolute()))
-        source = Source(folder=folder, steerable=not isinstance(run, StoredRun))
+        source = RunIdentity(folder=folder, steerable=not isinstance(run, StoredRun))
         self._put("source", source.model_dump_json())
 
     async def poll(self) -> None:

@@ -18,7 +18,7 @@ class Page(BaseModel, Generic[Item]):
     next: int | None = Field(description="The `after` of the next page; null on the last one.")
 
 
-class Health(BaseModel):
+class Liveness(BaseModel):
     status: Literal["ok"] = "ok"
 
 
@@ -40,7 +40,7 @@ class Change(BaseModel):
     )
 
 
-class Source(BaseModel):
+class RunIdentity(BaseModel):
     """What is being served."""
 
     folder: str = Field(description="The run's folder, quoted for a shell.")
@@ -55,7 +55,7 @@ class CurveQuery(BaseModel):
     evaluations_from: Round = Field(default=0, description="Likewise for evaluations.")
 
 
-class Point(BaseModel):
+class CurvePoint(BaseModel):
     round: int
     metrics: Metrics
     sites: int = Field(description="How many sites the run had then.")
@@ -63,14 +63,14 @@ class Point(BaseModel):
     clients: dict[str, Metrics] = Field(description="The clients that were asked for.")
 
 
-class RoundPoint(Point):
+class RoundPoint(CurvePoint):
     counted: int = Field(description="How many sites' updates counted.")
     local_steps: int
     drift: float | None
     heterogeneity: float | None
 
 
-class EvaluationPoint(Point):
+class EvaluationPoint(CurvePoint):
     central: list[str] = Field(description="Metrics that `on_round` gave, and not the sites.")
     worst: dict[str, WorstClient]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from localsgd_client.connection.outgoing import Outgoing
-from localsgd_client.connection.protocol import DamagedChunkError, SiteProtocol, Stream
+from localsgd_client.connection.protocol import DamagedChunkError, SiteProtocol, StreamPhase
 from localsgd_client.connection.replica import Replica
 from localsgd_common import wire
 from localsgd_common.errors import ProtocolError, RunFailedError
@@ -129,7 +129,7 @@ def test_a_slow_trainer_skips_to_the_final_model_and_takes_it_before_the_end(scr
     script.start(1)
     script.start(2, pb.Plan.FINISH)
     script.say(end=FINISHED)
-    assert script.site.stream is Stream.CLOSED
+    assert script.site.stream is StreamPhase.CLOSED
     assert script.site.take().ticket == 2
     assert script.answer(2, None) == []
     assert script.site.take() == script.site.take() == FINISHED

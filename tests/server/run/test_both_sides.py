@@ -22,7 +22,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
 
-from localsgd_client.connection.protocol import SiteProtocol, Stream, Work
+from localsgd_client.connection.protocol import SiteProtocol, StreamPhase, WorkPhase
 from localsgd_common.errors import RunFailedError
 from localsgd_common.model import framing
 from localsgd_server.run import coordinator
@@ -307,7 +307,7 @@ class World:
 
     def start_finished_sites_again(self):
         for site in list(self.sites.values()):
-            if site.protocol.stream is Stream.CLOSED:
+            if site.protocol.stream is StreamPhase.CLOSED:
                 self.kill_site(site, self.now)
 
 
@@ -363,4 +363,4 @@ def test_any_faults_in_any_order(runs):
         reached.update(play(settings, is_large, seed, faults))
 
     holds()
-    assert reached == {*Phase, *Stream, *Work}
+    assert reached == {*Phase, *StreamPhase, *WorkPhase}

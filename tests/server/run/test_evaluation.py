@@ -101,6 +101,19 @@ def test_a_metric_that_nobody_reports_fails_the_run_at_once(tmp_path, settings, 
         assert len(server.rounds()) == 2
 
 
+def test_a_stop_gives_the_private_layers_of_the_round_that_stopped_the_run(tmp_path):
+    model = nn.ParameterDict({name: nn.Parameter(torch.zeros(1)) for name in ("body", "head")})
+    optimizer = torch.optim.SGD(model.parameters(), lr=1)
+    options = {"private": ["head"], "evaluate": lambda model: {"score": model["head"]}}
+    settings = {"clients": 1, "local_steps": 1, "evaluate_every": 1, "stop_at": 3}
+    with ServerThread(tmp_path / "run", **settings) as server:
+        with server.join("alice", model, optimizer, **options) as run:
+            while not run.finished:
+                model["body"].grad = model["head"].grad = -torch.ones(1)
+                optimizer.step()
+        assert model["body"] == model["head"] == server.evaluations()[-1].metrics["score"] == 3
+
+
 def test_a_mean_without_the_hardest_client_is_neither_best_nor_the_target():
     board, roster, seen = Scoreboard(Settings(stop_at=2)), Roster(grace=1), []
     for name in MOVES:
