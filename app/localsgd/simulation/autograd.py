@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from localsgd.simulation.batches import Batches
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.stepper import (
+    GroupRound,
     Stepper,
-    Work,
     bind,
     describe_steady_steps,
     is_stateless,
@@ -119,7 +119,7 @@ class AutogradStepper(Stepper):
             bind(model.eval(), self._layout, published)
         return models
 
-    def train(self, work: Work) -> Tensor:
+    def train(self, work: GroupRound) -> Tensor:
         gradients = torch.zeros_like(work.weights)
         weights = stacked_views(self._layout, work.weights)
         slopes = stacked_views(self._layout, gradients)
@@ -178,7 +178,7 @@ class AutogradStepper(Stepper):
             )
         return self._trainees[client]
 
-    def _attach(self, work: Work, row: int, slopes: dict[str, Tensor]) -> _Trainee:
+    def _attach(self, work: GroupRound, row: int, slopes: dict[str, Tensor]) -> _Trainee:
         """Return a client's trainee, whose shared tensors and their gradients are now this row."""
         trainee = self._trainee(work.clients[row])
         bind(trainee.model, self._layout, work.data[row])

@@ -12,7 +12,7 @@ from localsgd.simulation.batches import batches_for
 from localsgd.simulation.dense import DenseStepper
 from localsgd.simulation.measuring import Measurer
 from localsgd.simulation.problem import Problem
-from localsgd.simulation.stepper import Stepper, Work
+from localsgd.simulation.stepper import GroupRound, Stepper
 from localsgd_client.training.optimizers import plain_rate
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import allocate, bytes_of
@@ -171,7 +171,7 @@ class Cohort:
 
     def _prepare(
         self, group: list[_Client], steps: int, wild: Mapping[int, float]
-    ) -> tuple[Work, list[float]]:
+    ) -> tuple[GroupRound, list[float]]:
         """Load the global model. Return the work, and the squared length of each term's shift."""
         layout, term = self._framings.layout, group[0].term
         indices = [client.index for client in group]
@@ -186,7 +186,7 @@ class Cohort:
         self._data[rows, : layout.nbytes] = self._published[: layout.nbytes]
         weights = self._weights[rows]
         factors = [wild.get(index, 1.0) for index in indices] if wild else None
-        work = Work(
+        work = GroupRound(
             indices,
             [client.report for client in group],
             self._data[rows],

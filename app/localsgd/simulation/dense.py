@@ -14,8 +14,8 @@ from torch.nn import functional
 from localsgd.simulation.batches import Batches
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.stepper import (
+    GroupRound,
     Stepper,
-    Work,
     describe_steady_steps,
     is_stateless,
     stacked_views,
@@ -74,7 +74,7 @@ class DenseStepper(Stepper):
             return None
         return cls(problem, layout, layers, model, optimizer, inputs[0].nbytes)
 
-    def train(self, work: Work) -> Tensor:
+    def train(self, work: GroupRound) -> Tensor:
         starts = stacked_views(self._layout, work.weights)
         weights = {n: v.clone(memory_format=torch.contiguous_format) for n, v in starts.items()}
         shifts = {} if work.shift is None else stacked_views(self._layout, work.shift)

@@ -14,7 +14,7 @@ from localsgd_protos import training_pb2 as pb
 
 
 @dataclass(frozen=True)
-class Work:
+class GroupRound:
     """One round of several clients. Tensors have a row for each."""
 
     clients: Sequence[int]
@@ -44,7 +44,7 @@ class Stepper(ABC):
     """One like those of the clients."""
 
     @abstractmethod
-    def train(self, work: Work) -> Tensor:
+    def train(self, work: GroupRound) -> Tensor:
         """Take the steps, and return each client's mean loss."""
 
     def restart(self, client: int) -> None:  # noqa: B027
@@ -81,7 +81,7 @@ def is_stateless(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def describe_steady_steps(optimizer: torch.optim.Optimizer, work: Work) -> None:
+def describe_steady_steps(optimizer: torch.optim.Optimizer, work: GroupRound) -> None:
     """Fill in the reports of clients whose learning rates stay as `optimizer` has them."""
     steps = pb.Report(
         steps=work.steps,

@@ -12,7 +12,7 @@ OuterName = Literal["none", "momentum", "nesterov", "adam", "yogi"]
 @dataclass(frozen=True)
 class Algorithm:
     correction: str = "none"
-    """What sites add to each gradient: `none`, `proximal` or `control`."""
+    """What sites add to each gradient: the `name` of a `Correction` in `update/`."""
     lean: bool = False
     """Control variates follow from the model where they can, at no extra traffic."""
     normalise: bool = False

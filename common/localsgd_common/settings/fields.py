@@ -132,7 +132,7 @@ class AlgorithmSettings(_Group):
     guard: bool = True
     """Leave out wild updates, and go back to a sound round when the model blows up."""
     proximal: Positive = 0.01
-    """μ of `fedprox`."""
+    """μ, the strength of the pull in `fedprox` and of any correction that you add."""
     outer: Annotated[OuterName | None, FIXED] = None
     """The coordinator's optimizer. Default: the algorithm's own."""
     outer_lr: Positive | None = None

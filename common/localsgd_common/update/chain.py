@@ -16,7 +16,7 @@ from torch import Tensor
 from localsgd_common.model.framing import Framings
 from localsgd_common.update.compression import Compression
 from localsgd_common.update.lookup import find
-from localsgd_common.update.stage import Correction, Draft, Request, Stage, Term
+from localsgd_common.update.stage import Briefing, Correction, Draft, Stage, Term
 from localsgd_protos import training_pb2 as pb
 
 _NO_TERM = Term()
@@ -33,13 +33,13 @@ class Chain:
         """The round of the last update sent, unless that is known not to have counted."""
         self._holds_update = False
         """The site's model is still the one that it last sent."""
-        self._request: Request | None = None
+        self._briefing: Briefing | None = None
         self._make_stages()
 
     def begin(
         self, start: pb.Start, snapshot: Tensor, report: pb.Report, pull: Callable[[], Tensor]
     ) -> Term:
-        """Settle the last update, before `snapshot` is loaded. The arguments are a `Request`'s."""
+        """Settle the last update, before `snapshot` is loaded. The arguments are a `Briefing`'s."""
         plan = start.plan
         if plan.rollbacks != self._rollbacks:
             # All that the stages have learnt may come from the rounds that were undone.
@@ -50,18 +50,18 @@ class Chain:
         counted = start.counted_round == self._answered_round
         just_counted = counted and self._holds_update and plan.round == self._answered_round + 1
         self._answered_round, self._holds_update = start.counted_round, False
-        request = Request(start, snapshot, report, counted, pull if just_counted else None)
-        self._request, term = request, _NO_TERM
+        briefing = Briefing(start, snapshot, report, counted, pull if just_counted else None)
+        self._briefing, term = briefing, _NO_TERM
         for stage in self._stages:
-            term = stage.begin(request, term)
+            term = stage.begin(briefing, term)
         return term if plan.task == pb.Plan.TRAIN else _NO_TERM
 
     def send(
         self, read: Callable[[int, int], list[memoryview]], mean_gradient: Tensor | None
     ) -> Draft:
         """Return the update of the round that has begun. The arguments are a `Draft`'s."""
-        assert self._request is not None
-        plan, snapshot = self._request.start.plan, self._request.snapshot
+        assert self._briefing is not None
+        plan, snapshot = self._briefing.start.plan, self._briefing.snapshot
         draft = Draft(self._framings.change(plan.sections), snapshot, read, mean_gradient, {})
         for stage in self._stages:
             stage.send(draft)

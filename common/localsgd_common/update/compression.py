@@ -9,7 +9,7 @@ from torch import Tensor
 
 from localsgd_common.model.framing import PIECE_VALUES, Framings, Piece
 from localsgd_common.model.layout import allocate, bytes_of
-from localsgd_common.update.stage import Draft, Request, Stage, Term
+from localsgd_common.update.stage import Briefing, Draft, Stage, Term
 
 _WORDS: dict[int, Any] = {2: "H", 4: "I", 8: "Q"}
 
@@ -27,8 +27,8 @@ class Compression(Stage):
         self._residual = allocate(layout.vector_bytes).view(layout.working_dtype)
         self._encoded = allocate(framings.change(framings.sections).nbytes)
 
-    def begin(self, request: Request, term: Term) -> Term:
-        if not request.counted:
+    def begin(self, briefing: Briefing, term: Term) -> Term:
+        if not briefing.counted:
             self._residual.zero_()  # It belongs to an update that was left out, and may be NaN.
         return term
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import allocate
-from localsgd_common.update.stage import Correction, Draft, Request, Term
+from localsgd_common.update.stage import Briefing, Correction, Draft, Term
 from localsgd_protos import training_pb2 as pb
 
 CONTROLS = "controls"
@@ -47,16 +47,16 @@ class ControlVariate(Correction):
         self._base = torch.empty(0)
         """What the coordinator takes c_m to be, so that the change is sent against it."""
 
-    def begin(self, request: Request, term: Term) -> Term:
-        start, mean = request.start, self.framings.section(CONTROLS, request.snapshot)
+    def begin(self, briefing: Briefing, term: Term) -> Term:
+        start, mean = briefing.start, self.framings.section(CONTROLS, briefing.snapshot)
         plan = self._plan = start.plan
-        self._settle(request)
+        self._settle(briefing)
         included = start.HasField("control_round")
         if included and start.control_round == 0:
             self._own, self._own_round = torch.zeros_like(mean), 0
         elif self._own is None:
             self._own = mean.clone()
-        lost = request.report.control_lost = included and start.control_round != self._own_round
+        lost = briefing.report.control_lost = included and start.control_round != self._own_round
         self._base = self._own if included and not lost and not plan.rebuild_controls else mean
         if plan.task != pb.Plan.TRAIN:
             return term
@@ -81,12 +81,12 @@ class ControlVariate(Correction):
     def restore(self, state: Mapping[str, Any]) -> None:
         self._own, self._own_round = state["control"], state["control_round"]
 
-    def _settle(self, request: Request) -> None:
+    def _settle(self, briefing: Briefing) -> None:
         """Move c_m if c has moved by the last update, and otherwise forget that update."""
-        if request.counted and 0 < self._pending_round == request.start.control_round:
+        if briefing.counted and 0 < self._pending_round == briefing.start.control_round:
             if self._pending is not None:
                 self._own, self._own_round = self._pending, self._pending_round
-            elif self._own is not None and request.pull:
-                self._own.add_(request.pull(), alpha=self._plan.lean_scale)
+            elif self._own is not None and briefing.pull:
+                self._own.add_(briefing.pull(), alpha=self._plan.lean_scale)
                 self._own_round = self._pending_round
         self._pending, self._pending_round = None, 0

@@ -7,12 +7,12 @@ from typing import TypeVar
 from localsgd_common import update
 from localsgd_common.errors import ProtocolError
 
-Part = TypeVar("Part")
+Found = TypeVar("Found")
 
 _found: dict[tuple[type, str], type] = {}
 
 
-def find(kind: type[Part], name: str) -> type[Part]:
+def find(kind: type[Found], name: str) -> type[Found]:
     """Return `kind` or the subclass of it that has this `name`, which may come from the wire."""
     if (kind, name) not in _found:
         for module in pkgutil.iter_modules(update.__path__, f"{update.__name__}."):

@@ -1,6 +1,6 @@
 """The correction of FedProx."""
 
-from localsgd_common.update.stage import Correction, Request, Term
+from localsgd_common.update.stage import Briefing, Correction, Term
 
 
 class Proximal(Correction):
@@ -8,5 +8,5 @@ class Proximal(Correction):
 
     name = "proximal"
 
-    def begin(self, request: Request, term: Term) -> Term:
-        return Term(proximal=request.start.plan.proximal)
+    def begin(self, briefing: Briefing, term: Term) -> Term:
+        return Term(proximal=briefing.start.plan.proximal)

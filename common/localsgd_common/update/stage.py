@@ -22,7 +22,7 @@ class Term:
 
 
 @dataclass(slots=True)
-class Request:
+class Briefing:
     """What a site knows when a global model arrives. Its task need not be to train."""
 
     start: pb.Start
@@ -62,7 +62,7 @@ class Stage:
     def __init__(self, framings: Framings) -> None:
         self.framings = framings
 
-    def begin(self, request: Request, term: Term) -> Term:
+    def begin(self, briefing: Briefing, term: Term) -> Term:
         """Settle the last update, and return `term` with anything that this stage adds."""
         return term
 
