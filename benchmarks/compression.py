@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import get_args
 
 from fashion_data import DEBIAN_FOLDER
-from localsgd_common.settings import CompressionName
+from localsgd_common.settings.fields import CompressionName
 from localsgd_server.storage.history import History
 from processes import HOST, free_ports, keep_to_loopback
 from systems import launch

@@ -7,7 +7,7 @@ import argparse
 import dataclasses
 from typing import get_args
 
-from localsgd_common.settings import AggregateName, CompressionName
+from localsgd_common.settings.fields import AggregateName, CompressionName
 from localsgd_common.settings.algorithms import ALGORITHMS
 from processes import keep_to_loopback
 from systems import launch
