@@ -3,8 +3,11 @@
 Below, x is the global model, Δ_m is client m's change over a round, and Δ is their weighted mean.
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
+
+from localsgd_common.settings.needs import Need
 
 OuterName = Literal["none", "momentum", "nesterov", "adam", "yogi"]
 
@@ -23,6 +26,8 @@ class Algorithm:
     outer_momentum: float = 0.9
     tuned: bool = False
     """The tuner sets the correction's strength and the outer momentum, whose steps are whitened."""
+    needs: Collection[Need] = ()
+    """A setting that takes one of these away is refused."""
 
 
 ALGORITHMS = {
@@ -31,9 +36,9 @@ ALGORITHMS = {
     # gradient += μ(y − x). Li et al., arXiv 1812.06127.
     "fedprox": Algorithm(correction="proximal"),
     # gradient −= h_m, then h_m += (Δ − Δ_m)/(γH). Mishchenko et al., arXiv 2202.09357.
-    "scaffnew": Algorithm(correction="control", lean=True),
+    "scaffnew": Algorithm(correction="control", lean=True, needs=[Need.PLAIN_MEAN]),
     # gradient += c − c_m, then c_m = the mean raw gradient. Karimireddy et al., arXiv 1910.06378.
-    "scaffold": Algorithm(correction="control"),
+    "scaffold": Algorithm(correction="control", needs=[Need.PLAIN_MEAN]),
     # x += τ · mean(Δ_m/τ_m), where τ is the mean of the τ_m. Wang et al., arXiv 2007.07481.
     "fednova": Algorithm(normalise=True),
     # v = βv + Δ, then x += v. Hsu, Qi and Brown, arXiv 1909.06335.
@@ -43,5 +48,8 @@ ALGORITHMS = {
     "fedyogi": Algorithm(outer="yogi", outer_lr=0.01),
     # v = βv + Δ, then x += η(Δ + βv). Douillard et al., arXiv 2311.08105.
     "diloco": Algorithm(outer="nesterov", outer_lr=0.7),
-    "auto": Algorithm(correction="control", outer="nesterov", tuned=True),
+    # Without a plain mean it runs uncorrected.
+    "auto": Algorithm(
+        correction="control", outer="nesterov", tuned=True, needs=[Need.OUTER_OPTIMIZER]
+    ),
 }

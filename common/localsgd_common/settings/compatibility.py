@@ -6,27 +6,13 @@ of the run and what it takes away, and no part may take away what another needs.
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from enum import Enum
 from itertools import permutations
 
 from localsgd_common.errors import SettingsError
 from localsgd_common.settings.algorithms import ALGORITHMS
+from localsgd_common.settings.codecs import CODECS
 from localsgd_common.settings.fields import Settings
-
-
-class Need(Enum):
-    """Each value is the refusal, in which `needer` lacks what `taker` has taken away."""
-
-    PLAIN_MEAN = (
-        "{taker} cannot protect {needer}: its control variates must be a plain mean, which one "
-        "wild client would spoil"
-    )
-    EVERY_VALUE = (
-        "{needer} would discard most of what {taker} sends, since clients send different values; "
-        "use `int4` or `clipped-mean`"
-    )
-    OUTER_OPTIMIZER = "{needer} chooses `outer` and `outer_momentum` itself"
-    ROUND_LENGTH = "{needer} and {taker} both set H; choose one"
+from localsgd_common.settings.needs import Need
 
 
 @dataclass(frozen=True)
@@ -50,11 +36,8 @@ def check_compatible(settings: Settings, custom: Collection[str] = ()) -> None:
 
 
 def _parts(settings: Settings, custom: Collection[str]) -> Iterator[Part]:
-    algorithm = ALGORITHMS[settings.algorithm]
-    if algorithm.tuned:  # Without a plain mean it runs uncorrected.
-        yield Part('`algorithm = "auto"`', needs=[Need.OUTER_OPTIMIZER])
-    elif algorithm.correction == "control":
-        yield Part(settings.algorithm, needs=[Need.PLAIN_MEAN])
+    yield Part(settings.algorithm, needs=ALGORITHMS[settings.algorithm].needs)
+    yield Part(f"`{settings.compression}`", takes=CODECS[settings.compression])
 
     if "aggregate" in custom:
         yield Part("your own `aggregate`", takes=[Need.PLAIN_MEAN])
@@ -64,8 +47,6 @@ def _parts(settings: Settings, custom: Collection[str]) -> Iterator[Part]:
 
     if settings.outer or settings.outer_momentum is not None or "outer" in custom:
         yield Part("`outer`", takes=[Need.OUTER_OPTIMIZER])
-    if settings.compression == "top-k":
-        yield Part("`top-k`", takes=[Need.EVERY_VALUE])
 
     for name, given in (
         ("`round_seconds`", settings.round_seconds),

@@ -10,13 +10,15 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator
 
 from localsgd_common.limits import CLIENT_NAME, MAX_CLIENTS, MAX_CONFIG_BYTES, MAX_LOCAL_STEPS
 from localsgd_common.settings.algorithms import ALGORITHMS, OuterName
+from localsgd_common.settings.codecs import CODECS
 
 if TYPE_CHECKING:
     AlgorithmName = str
+    CompressionName = str
 else:
     AlgorithmName = Literal[*ALGORITHMS, "fedavg"]
+    CompressionName = Literal[*CODECS]
 AggregateName = Literal["mean", "median", "trimmed-mean", "clipped-mean"]
-CompressionName = Literal["none", "bf16", "int8", "int4", "top-k"]
 ClientCount = Annotated[int, Field(ge=1, le=MAX_CLIENTS)]
 StepCount = Annotated[int, Field(ge=1, le=MAX_LOCAL_STEPS)]
 Positive = Annotated[float, Field(gt=0)]
