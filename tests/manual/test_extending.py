@@ -69,6 +69,10 @@ def try_the_new_parts():
     exact = weights(simulate(PROBLEM, **settings))
     np.testing.assert_allclose(exact, by_the_equation(), rtol=0, atol=1e-12)
 
+    halved = simulate(PROBLEM, **settings | {"algorithm": "halve"})
+    damped = simulate(PROBLEM, **settings | {"algorithm": "local-sgd", "outer_lr": 0.5})
+    np.testing.assert_allclose(weights(halved), weights(damped), rtol=0, atol=1e-12)
+
     settings |= {"clients": 4, "compression": "fp16"}
     with ServerThread(Path("run").absolute(), **settings) as server:
         results(in_thread(take_part, server, site) for site in range(4))

@@ -43,6 +43,8 @@ class _Client:
         self.chain = Chain(framings)
         self.report = pb.Report()
         self.term = Term()
+        self.sent_its_row = True
+        """Its last update travelled as the row holds it."""
         self._row, self._framings, self._published = _Payload(row), framings, published
 
     def begin(self, start: pb.Start) -> None:
@@ -53,11 +55,16 @@ class _Client:
         draft = self.chain.send(self._read, mean_gradient)
         self.term = _SPENT
         self.report.total_bytes = draft.framing.nbytes
+        self.sent_its_row = draft.encoded is None and draft.read == self._read
         if draft.encoded is not None:
             return _Payload(draft.encoded)
+        payload = self._row
+        if not self.sent_its_row:  # A stage sends other weights, and the client keeps its own.
+            payload, size = _Payload(torch.empty_like(payload.data)), self._framings.layout.nbytes
+            bytes_of(payload.data)[:size] = b"".join(draft.read(0, size))
         for name, vector in draft.sections.items():
-            self._framings.section(name, self._row.data).copy_(vector)
-        return self._row
+            self._framings.section(name, payload.data).copy_(vector)
+        return payload
 
     def _read(self, start: int, stop: int) -> list[memoryview]:
         return [bytes_of(self._row.data)[start:stop]]
@@ -152,9 +159,13 @@ class Cohort:
         losses = self._stepper.train(work).tolist()
         means = [None] * len(group) if work.mean_gradients is None else work.mean_gradients.unbind()
         payloads = [client.send(mean) for client, mean in zip(group, means, strict=True)]
+        if all(client.sent_its_row for client in group):
+            measured = measurer.begin(work.data)
+        else:
+            measured = [measurer.begin(payload.data[None])[0] for payload in payloads]
         size = measurer.framing.nbytes
         for client, loss, shift, payload, vectors in zip(
-            group, losses, shifts, payloads, measurer.begin(work.data), strict=True
+            group, losses, shifts, payloads, measured, strict=True
         ):
             index, report = client.index, client.report
             name, examples = self.names[index], self.examples[index]

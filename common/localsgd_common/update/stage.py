@@ -47,9 +47,12 @@ class Draft:
     snapshot: Tensor
     """The bytes of the global model that the round started from."""
     read: Callable[[int, int], list[memoryview]]
-    """Gives a range of the bytes of the site's model, as a view of each tensor in the range."""
+    """Gives a range of the bytes of the site's model, as a view of each tensor in the range.
+
+    A stage replaces it to send other weights, and leaves the views themselves alone.
+    """
     mean_gradient: Tensor | None
-    """If the round's term asked for it. A stage may overwrite it."""
+    """If the round's term asked for it. A stage may overwrite it, and must copy it to keep it."""
     sections: dict[str, Tensor]
     """The vectors that follow the model. A lossy stage overwrites them with what will arrive."""
     encoded: Tensor | None = None

@@ -10,6 +10,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from harness import ServerThread, in_thread, results
 from localsgd.simulation import Simulation
+from localsgd_common.model.layout import bytes_of
+from localsgd_common.settings.algorithms import ALGORITHMS, Algorithm
+from localsgd_common.update.stage import Correction, Term
 from support.problems import digits_problem
 
 ROUNDS, STEPS, WILD_ROUND, WILD_CLIENT = 5, 3, 3, 1
@@ -69,6 +72,7 @@ def compare(folder, problem, wild=1, **settings):
         torch.testing.assert_close(model.state_dict(), simulated.state_dict(), rtol=0, atol=1e-9)
     for record, point in zip(server.rounds(), result.points, strict=True):
         assert record.rejected == point.record.rejected
+        assert record.drift == pytest.approx(point.record.drift)
         for field in ("steps", "bytes_up"):
             sites = zip(record.clients, point.record.clients, strict=True)
             assert all(getattr(one, field) == getattr(other, field) for one, other in sites)
@@ -118,3 +122,24 @@ def test_both_leave_out_a_wild_update_and_carry_on_alike(tmp_path, changes, sett
     (event,), (left_out,) = server.events("rejected"), result.left_out
     assert (left_out.round, left_out.client) == (WILD_ROUND, WILD_CLIENT)
     assert reason in left_out.reason and left_out.reason in event.message
+
+
+class Stretch(Correction):
+    """Sends twice the change, and is pulled by how far its own weights lay from the average."""
+
+    name = "stretch"
+
+    def begin(self, briefing, term):
+        return Term(shift=briefing.pull and -briefing.pull())
+
+    def send(self, draft):
+        layout = self.framings.layout
+        copy = torch.frombuffer(bytearray().join(draft.read(0, layout.nbytes)), dtype=torch.uint8)
+        layout.parameter_vector(copy).mul_(2).sub_(layout.parameter_vector(draft.snapshot))
+        draft.read = lambda start, stop: [bytes_of(copy)[start:stop]]
+
+
+@pytest.mark.parametrize(("correction", "changes"), [("stretch", {})])
+def test_an_added_correction_works_alike(tmp_path, monkeypatch, correction, changes):
+    monkeypatch.setitem(ALGORITHMS, "fedprox", Algorithm(correction))
+    compare(tmp_path, make_problem(**changes), algorithm="fedprox")
