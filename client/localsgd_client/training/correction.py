@@ -41,7 +41,7 @@ class GradientTerm:
         self._sum = self._term[:0]
         self._sum_parts: list[Tensor] = []
         self._proximal = 0.0
-        self._summing = False
+        self._adding = self._summing = False
         self._summed: dict[int, Tensor | int] = {}
         """How many gradients each optimizer has added. A GAN's two may step at different paces."""
         self._sparse: dict[int, int] = {}
@@ -50,10 +50,11 @@ class GradientTerm:
         self._by_optimizer = {id(each): self._arrange(each, places) for each in optimizers}
         self._batches = [batch for batches in self._by_optimizer.values() for batch in batches]
 
-    def begin(self, vector: Tensor, proximal: float, sum_gradients: bool) -> None:
-        """Start a round. `vector` is x if `proximal` is set, and otherwise the shift."""
-        self._term.copy_(vector)
-        self._proximal, self._summing = proximal, sum_gradients
+    def begin(self, vector: Tensor | None, proximal: float, sum_gradients: bool) -> None:
+        """Start a round. `vector` is x if `proximal` is set, and otherwise the shift, if any."""
+        if vector is not None:
+            self._term.copy_(vector)
+        self._adding, self._proximal, self._summing = vector is not None, proximal, sum_gradients
         if sum_gradients and not self._sum_parts:
             self._make_sums()
         self._sum.zero_()
@@ -85,6 +86,8 @@ class GradientTerm:
                     skipped = overflow.to(gradients[0].device).reshape(()) != 0
                     sound = [gradient.masked_fill(skipped, 0) for gradient in gradients]
                 torch._foreach_add_(batch.sums, sound, alpha=batch.sign)
+            if not self._adding:
+                continue
             if self._proximal and gradients[0].element_size() > 2:
                 torch._foreach_add_(gradients, batch.parameters, alpha=batch.sign * self._proximal)
                 torch._foreach_add_(gradients, batch.terms, alpha=-batch.sign * self._proximal)
@@ -101,6 +104,8 @@ class GradientTerm:
     def loss(self, optimizer: Optimizer) -> float:
         """Return the term in the loss whose gradient `apply` adds. A line search needs it."""
         total = 0.0
+        if not self._adding:
+            return total
         for batch in map(_Batch.training, self._by_optimizer[id(optimizer)]):
             for parameter, term in zip(batch.parameters, batch.terms, strict=True):
                 if self._proximal:
@@ -154,7 +159,9 @@ class GradientTerm:
         """Return a dense gradient for a parameter whose own is missing or sparse."""
         gradient = parameter.grad
         if gradient is None:
-            gradient = parameter.grad = torch.zeros_like(parameter)
+            gradient = torch.zeros_like(parameter)
+            if self._adding:  # Otherwise the optimizer skips it, as it would outside a run.
+                parameter.grad = gradient
             if isinstance(optimizer, SparseAdam):
                 self._sparse.setdefault(id(parameter), 1)
         else:

@@ -65,8 +65,8 @@ class Steps:
         self._peak_rate = self._full_rate
         self.plain = len(self._optimizers) == 1
         self._unsettled: list[tuple[Tensor | None, list[Rate]]] = []
-        self._correcting = vector is not None
-        if vector is not None:
+        self._correcting = vector is not None or sum_gradients
+        if self._correcting:
             self._correction = self._correction or GradientTerm(self._optimizers, self._weights)
             self._correction.begin(vector, proximal, sum_gradients)
         for optimizer in self._optimizers:

@@ -139,7 +139,20 @@ class Stretch(Correction):
         draft.read = lambda start, stop: [bytes_of(copy)[start:stop]]
 
 
-@pytest.mark.parametrize(("correction", "changes"), [("stretch", {})])
+class Echo(Correction):
+    """Always wants the mean gradient, and adds the last one in even rounds alone."""
+
+    name = "echo"
+
+    def begin(self, briefing, term):
+        shift = None if briefing.start.plan.round % 2 else self._last
+        return Term(shift, wants_mean_gradient=True)
+
+    def send(self, draft):
+        self._last = draft.mean_gradient / 2
+
+
+@pytest.mark.parametrize(("correction", "changes"), [("stretch", {}), ("echo", {})])
 def test_an_added_correction_works_alike(tmp_path, monkeypatch, correction, changes):
     monkeypatch.setitem(ALGORITHMS, "fedprox", Algorithm(correction))
     compare(tmp_path, make_problem(**changes), algorithm="fedprox")
