@@ -14,23 +14,14 @@ from localsgd.simulation.stepper import (
     GroupRound,
     Stepper,
     bind,
-    describe_steady_steps,
     is_stateless,
     stacked_views,
 )
 from localsgd_client.model.tensors import find_tensors
 from localsgd_client.training.local_state import LocalState
-from localsgd_client.training.optimizers import (
-    Rate,
-    full_rate,
-    gradient_scale,
-    plain_rate,
-    rates,
-    step_reach,
-)
+from localsgd_client.training.tally import Tally
 from localsgd_common.errors import ModelError
 from localsgd_common.model.layout import FROZEN, PARAMETER, Layout
-from localsgd_protos import training_pb2 as pb
 
 _GROUP_BYTES = 16 << 20
 _log = logging.getLogger("localsgd")
@@ -51,30 +42,17 @@ class _Trainee:
         self._scheduler = problem.scheduler(self.optimizer) if problem.scheduler else None
         self._interval = epoch_steps if problem.scheduler_interval == "epoch" else 1
         self._steps = 0
-        self._full_rate = full_rate(self.optimizer)
-        self._rates: list[list[Rate]] = []
-        self._step_sum = 0.0
+        self.tally = Tally([self.optimizer])
 
     def step(self) -> None:
-        if self._scheduler:
-            self._rates.append(rates(self.optimizer))
-            self._step_sum += step_reach(self.optimizer)  # A schedule may change momentum too.
         self.optimizer.step()
         for parameter in self.private:
             parameter.grad = None
         self._steps += 1
+        if self._scheduler:
+            self.tally.add()
         if self._scheduler and self._steps % self._interval == 0:
             self._scheduler.step()
-
-    def describe(self, report: pb.Report) -> None:
-        """Fill in the optimizer's state, and under a schedule the steps since the last call."""
-        report.gradient_scale = gradient_scale([self.optimizer])
-        if taken := [float(max(at)) for at in self._rates]:
-            report.steps, report.step_sum = len(taken), self._step_sum
-            report.plain_sgd = all(plain_rate(self.optimizer, at) > 0 for at in self._rates)
-            if peak := max(self._full_rate, *taken):
-                report.peak_rate, report.effort = peak, sum(taken) / peak
-        self._rates, self._step_sum = [], 0.0
 
 
 class AutogradStepper(Stepper):
@@ -159,12 +137,16 @@ class AutogradStepper(Stepper):
             for trainee in trainees:
                 trainee.step()
         for trainee, report in zip(trainees, work.reports, strict=False):
-            trainee.describe(report)
+            if not self._problem.scheduler:
+                trainee.tally.add(work.steps)
+            if trainee is self._stack:
+                work.describe_all(trainee.tally)
+            else:
+                trainee.tally.describe(report)
+            trainee.tally.reset()
             trainee.model.zero_grad()
             if self._published is not None:
                 bind(trainee.model.eval(), self._layout, self._published)
-        if not self._problem.scheduler:
-            describe_steady_steps(self.optimizer, work)
         return total / work.steps
 
     def _trained(self, model: nn.Module) -> list[tuple[str, nn.Parameter]]:

@@ -16,10 +16,10 @@ from localsgd.simulation.problem import Problem
 from localsgd.simulation.stepper import (
     GroupRound,
     Stepper,
-    describe_steady_steps,
     is_stateless,
     stacked_views,
 )
+from localsgd_client.training.tally import Tally
 from localsgd_common.model.layout import Layout
 
 # A group's weights and batches should stay in the processor's cache from step to step.
@@ -100,7 +100,9 @@ class DenseStepper(Stepper):
                     mean.sub_(visited[name], alpha=decays[name] / work.steps)
         for name, trained in weights.items():
             starts[name].copy_(trained)
-        describe_steady_steps(self.optimizer, work)
+        tally = Tally([self.optimizer])
+        tally.add(work.steps)
+        work.describe_all(tally)
         return torch.stack(losses).mean(0)
 
     def _step(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from localsgd.simulation.problem import Batch
-from localsgd_client.training.optimizers import full_rate, plain_rate, step_reach
+from localsgd_client.training.tally import Tally
 from localsgd_common.model.layout import FROZEN, Layout
 from localsgd_protos import training_pb2 as pb
 
@@ -33,6 +33,12 @@ class GroupRound:
     """Where to leave each one's mean gradient without that term, if it is wanted."""
     spikes: Mapping[int, Tensor]
     """For any step that is to go wild, what each one's gradient is multiplied by."""
+
+    def describe_all(self, tally: Tally) -> None:
+        """Fill in the reports of clients who all took the steps in `tally`."""
+        tally.describe(steps := pb.Report())
+        for report in self.reports:
+            report.MergeFrom(steps)
 
 
 class Stepper(ABC):
@@ -79,16 +85,3 @@ def is_stateless(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer) is torch.optim.SGD and not any(
         group["momentum"] or group["maximize"] or group["fused"] for group in groups
     )
-
-
-def describe_steady_steps(optimizer: torch.optim.Optimizer, work: GroupRound) -> None:
-    """Fill in the reports of clients whose learning rates stay as `optimizer` has them."""
-    steps = pb.Report(
-        steps=work.steps,
-        step_sum=work.steps * step_reach(optimizer),
-        plain_sgd=plain_rate(optimizer) > 0,
-        peak_rate=full_rate(optimizer),
-        effort=work.steps,
-    )
-    for report in work.reports:
-        report.MergeFrom(steps)

@@ -6,7 +6,7 @@ from enum import Enum, auto
 
 from localsgd_client.training.bookmark import Bookmark
 from localsgd_client.training.ranks import Ranks
-from localsgd_client.training.steps import Steps
+from localsgd_client.training.tally import Tally
 from localsgd_protos import training_pb2 as pb
 
 # How many steps the ranks of a site take between asking whether their round still matters.
@@ -28,7 +28,7 @@ class Schedule:
     """Measures a round in seconds, passes or steps. Every rank of a site gets the same answers."""
 
     def __init__(
-        self, steps: Steps, ranks: Ranks, interrupted: Callable[[], bool], bookmark: Bookmark
+        self, steps: Tally, ranks: Ranks, interrupted: Callable[[], bool], bookmark: Bookmark
     ) -> None:
         self.jumps = 0
         """How often a round has begun elsewhere than where this process had got to."""

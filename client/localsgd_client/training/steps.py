@@ -11,35 +11,26 @@ from torch.optim import LBFGS, Optimizer
 
 from localsgd_client.model.weights import Weights
 from localsgd_client.training.correction import GradientTerm
-from localsgd_client.training.optimizers import (
-    Rate,
-    full_rate,
-    gradient_scale,
-    held_parameters,
-    plain_rate,
-    rates,
-    step_reach,
-)
+from localsgd_client.training.optimizers import held_parameters
+from localsgd_client.training.tally import Tally
 from localsgd_common.errors import ModelError
-from localsgd_protos import training_pb2 as pb
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Steps:
+class Steps(Tally):
     """One round's steps. Those of the last optimizer count, and `after_step` follows each."""
 
     def __init__(
         self, optimizers: Sequence[Optimizer], weights: Weights, after_step: Callable[[], None]
     ) -> None:
-        self._optimizers = optimizers
+        super().__init__(optimizers)
         self._weights = weights
         self._after_step = after_step
         self.before_step: Callable[[], None] = lambda: None
         """Called before each round's first step; and before all, once `announces_all` is set."""
         self.announces_all = False
         self._correction: GradientTerm | None = None
-        self._full_rate = full_rate(optimizers[-1])
         self._depth = 0
         self.taken = 0
         """The calls in all rounds, whether or not they came to count."""
@@ -58,13 +49,7 @@ class Steps:
         self, vector: Tensor | None = None, proximal: float = 0.0, sum_gradients: bool = False
     ) -> None:
         """Start a round in which gradient += `vector`, or += `proximal` · (weights − `vector`)."""
-        self.calls = 0
-        """Steps asked for, with those that a gradient scaler made the optimizer skip."""
-        self._count = 0
-        self._step_sum = self._rate_sum = 0.0
-        self._peak_rate = self._full_rate
-        self.plain = len(self._optimizers) == 1
-        self._unsettled: list[tuple[Tensor | None, list[Rate]]] = []
+        self.reset()
         self._correcting = vector is not None or sum_gradients
         if self._correcting:
             self._correction = self._correction or GradientTerm(self._optimizers, self._weights)
@@ -73,31 +58,6 @@ class Steps:
             if isinstance(optimizer, LBFGS):
                 # It would take the jump to the average for curvature of the loss.
                 optimizer.state.clear()
-
-    def settle(self) -> int:
-        """Return how many steps were taken. This may wait for a GPU."""
-        for overflow, at in self._unsettled:
-            if overflow is None or not overflow.item():
-                self._tally(at)
-        self._unsettled.clear()
-        return self._count
-
-    @property
-    def at_most(self) -> int:
-        """What `settle` would return if no step has been skipped since the last call."""
-        return self._count + len(self._unsettled)
-
-    def has_taken(self, count: int) -> bool:
-        """Whether the round has this many steps. It waits for a GPU only if that may be so."""
-        return self.calls >= count and self.at_most >= count and self.settle() >= count
-
-    def describe(self, report: pb.Report) -> None:
-        """Fill in what the coordinator needs to weigh the round's steps, and to judge them."""
-        report.steps = self.settle()
-        report.step_sum, report.plain_sgd = self._step_sum, self.plain
-        report.gradient_scale = gradient_scale(self._optimizers)
-        if self._peak_rate > 0:
-            report.peak_rate, report.effort = self._peak_rate, self._rate_sum / self._peak_rate
 
     def mean_gradient(self) -> Tensor:
         assert self._correction is not None
@@ -159,24 +119,9 @@ class Steps:
             optimizer.grad_scale, self._scale = self._scale, None  # type: ignore[attr-defined]
         if optimizer is not self._optimizers[-1]:
             return
-        self.calls += 1
         self.taken += 1
-        overflow, at = _overflow(optimizer), rates(optimizer)
-        if overflow is None and not any(isinstance(rate, Tensor) for rate in at):
-            self._tally(at)
-        else:  # Reading these now would make the host wait for the device at every step.
-            self._unsettled.append((overflow, at))
+        self.add(overflow=_overflow(optimizer))
         self._after_step()
-
-    def _tally(self, at: list[Rate]) -> None:
-        optimizer = self._optimizers[-1]
-        self._count += 1
-        self._step_sum += step_reach(optimizer, at)
-        rate = float(max(at))
-        self._rate_sum += rate
-        if rate > self._peak_rate:
-            self._peak_rate = rate
-        self.plain = self.plain and plain_rate(optimizer, at) > 0
 
 
 def _overflow(optimizer: Optimizer) -> Tensor | None:
