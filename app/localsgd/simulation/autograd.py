@@ -37,16 +37,21 @@ class _Trainee:
         self.model = copy.deepcopy(model, memo=frozen).train()
         self.optimizer = problem.optimizer(self.model)
         entries = find_tensors(self.model, private)[1] if private else []
-        self.private = [entry.tensor for entry in entries if entry.tensor.requires_grad]
+        self._trained = [each for each in self.model.parameters() if each.requires_grad]
+        self.shared: list[tuple[nn.Parameter, Tensor]] = []
+        """During a round, each shared parameter, and where the stepper puts its gradient."""
         self.local = LocalState([self.optimizer], entries)
         self._scheduler = problem.scheduler(self.optimizer) if problem.scheduler else None
         self._interval = epoch_steps if problem.scheduler_interval == "epoch" else 1
         self._steps = 0
         self.tally = Tally([self.optimizer])
 
-    def step(self) -> None:
+    def step(self, reached: Sequence[bool]) -> None:
+        """A parameter that was not `reached` has no gradient, so no decay or momentum moves it."""
+        for (parameter, gradient), has_gradient in zip(self.shared, reached, strict=True):
+            parameter.grad = gradient if has_gradient else None
         self.optimizer.step()
-        for parameter in self.private:
+        for parameter in self._trained:
             parameter.grad = None
         self._steps += 1
         if self._scheduler:
@@ -107,10 +112,13 @@ class AutogradStepper(Stepper):
         if together and is_stateless(self.optimizer) and not self._problem.scheduler:
             trainees = [self._stack]
             for name, parameter in self._trained(self._stack.model):
-                parameter.data, parameter.grad = weights[name].data, slopes[name]
+                parameter.data = weights[name].data
+                self._stack.shared.append((parameter, slopes[name]))
         else:
             trainees = [self._attach(work, row, slopes) for row in range(len(work.clients))]
+        views = [view if together else view[0] for view in slopes.values()]
 
+        found: Sequence[Tensor | None]
         total = torch.zeros(len(work.clients), dtype=torch.float64)
         if work.mean_gradients is not None:
             work.mean_gradients.zero_()
@@ -121,12 +129,13 @@ class AutogradStepper(Stepper):
                 losses = self._stacked_losses(weights, inputs, targets)
                 goal = (losses if spike is None else losses * spike).sum()
                 found = torch.autograd.grad(goal, [*weights.values()], allow_unused=True)
-                for view, slope in zip(slopes.values(), found, strict=True):
-                    if slope is not None:
-                        view.add_(slope)
             else:
                 losses = self._problem.loss(trainees[0].model(inputs[0]), targets[0])
                 (losses if spike is None else losses * spike[0]).backward()
+                found = tuple(parameter.grad for parameter, _ in trainees[0].shared)
+            for view, slope in zip(views, found, strict=True):
+                if slope is not None:
+                    view.add_(slope)
             total += losses.detach()
             if work.mean_gradients is not None:
                 work.mean_gradients.add_(gradients, alpha=1 / work.steps)
@@ -134,8 +143,9 @@ class AutogradStepper(Stepper):
                 gradients += work.shift
             if work.proximal:
                 gradients.add_(work.weights, alpha=work.proximal)
+            reached = [slope is not None or work.shift is not None for slope in found]
             for trainee in trainees:
-                trainee.step()
+                trainee.step(reached)
         for trainee, report in zip(trainees, work.reports, strict=False):
             if not self._problem.scheduler:
                 trainee.tally.add(work.steps)
@@ -144,7 +154,7 @@ class AutogradStepper(Stepper):
             else:
                 trainee.tally.describe(report)
             trainee.tally.reset()
-            trainee.model.zero_grad()
+            trainee.shared = []
             if self._published is not None:
                 bind(trainee.model.eval(), self._layout, self._published)
         return total / work.steps
@@ -164,8 +174,7 @@ class AutogradStepper(Stepper):
         """Return a client's trainee, whose shared tensors and their gradients are now this row."""
         trainee = self._trainee(work.clients[row])
         bind(trainee.model, self._layout, work.data[row])
-        for name, parameter in self._trained(trainee.model):
-            parameter.grad = slopes[name][row]
+        trainee.shared = [(each, slopes[name][row]) for name, each in self._trained(trainee.model)]
         if self._private:
             trainee.model.train()
             trainee.local.mark()

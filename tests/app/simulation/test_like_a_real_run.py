@@ -83,6 +83,21 @@ def adam(model):
     return torch.optim.Adam(model.parameters(), 0.01)
 
 
+def decaying(model):
+    return torch.optim.SGD(model.parameters(), 0.1, weight_decay=0.1)
+
+
+class Forked(nn.Module):
+    """A short batch takes the other branch, so each step leaves one without a gradient."""
+
+    def __init__(self):
+        super().__init__()
+        self.full, self.short = small(), small()
+
+    def forward(self, inputs):
+        return self.full(inputs) if len(inputs) == 10 else self.short(inputs)
+
+
 def warm_up(optimizer):
     return LinearLR(optimizer, 0.01, total_iters=8)
 
@@ -99,6 +114,8 @@ def warm_up(optimizer):
         ({"scheduler": warm_up}, {"algorithm": "scaffnew"}),
         ({"scheduler": warm_up}, {"algorithm": "fednova", "local_epochs": 2}),
         ({}, {"algorithm": "scaffold", "local_epochs": 1}),
+        ({"model": Forked, "optimizer": adam}, {}),
+        ({"model": Forked, "optimizer": decaying}, {"algorithm": "fedprox"}),
     ],
     ids=lambda values: ",".join(values),
 )
@@ -122,6 +139,18 @@ def test_both_leave_out_a_wild_update_and_carry_on_alike(tmp_path, changes, sett
     (event,), (left_out,) = server.events("rejected"), result.left_out
     assert (left_out.round, left_out.client) == (WILD_ROUND, WILD_CLIENT)
     assert reason in left_out.reason and left_out.reason in event.message
+
+
+@pytest.mark.parametrize("optimizer", [decaying, lambda m: torch.optim.AdamW(m.parameters())])
+def test_a_group_of_clients_leaves_an_unused_branch_as_it_was(optimizer):
+    problem = make_problem(Forked, optimizer=optimizer, batch_size=10)
+    problem = replace(problem, clients=[loader.dataset for loader in problem.clients])
+    run = Simulation(problem, local_steps=STEPS)
+    assert run._cohort._stepper.group_size > 1
+    run.step()
+    start, end = problem.model(), run.result.model
+    torch.testing.assert_close(end.short.state_dict(), start.short.state_dict(), rtol=0, atol=1e-15)
+    assert not torch.allclose(end.full[0].weight, start.full[0].weight)
 
 
 class Stretch(Correction):
@@ -152,7 +181,9 @@ class Echo(Correction):
         self._last = draft.mean_gradient / 2
 
 
-@pytest.mark.parametrize(("correction", "changes"), [("stretch", {}), ("echo", {})])
+@pytest.mark.parametrize(
+    ("correction", "changes"), [("stretch", {}), ("echo", {"model": Forked, "optimizer": adam})]
+)
 def test_an_added_correction_works_alike(tmp_path, monkeypatch, correction, changes):
     monkeypatch.setitem(ALGORITHMS, "fedprox", Algorithm(correction))
     compare(tmp_path, make_problem(**changes), algorithm="fedprox")
