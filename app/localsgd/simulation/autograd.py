@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from localsgd.simulation.batches import Batches
+from localsgd.simulation.pacing import PacedScheduler
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.stepper import (
     GroupRound,
@@ -22,6 +23,7 @@ from localsgd_client.training.local_state import LocalState
 from localsgd_client.training.tally import Tally
 from localsgd_common.errors import ModelError
 from localsgd_common.model.layout import FROZEN, PARAMETER, Layout
+from localsgd_protos import training_pb2 as pb
 
 _GROUP_BYTES = 16 << 20
 _log = logging.getLogger("localsgd")
@@ -37,27 +39,29 @@ class _Trainee:
         self.model = copy.deepcopy(model, memo=frozen).train()
         self.optimizer = problem.optimizer(self.model)
         entries = find_tensors(self.model, private)[1] if private else []
-        self._trained = [each for each in self.model.parameters() if each.requires_grad]
+        self._parameters = [each for each in self.model.parameters() if each.requires_grad]
         self.shared: list[tuple[nn.Parameter, Tensor]] = []
         """During a round, each shared parameter, and where the stepper puts its gradient."""
         self.local = LocalState([self.optimizer], entries)
-        self._scheduler = problem.scheduler(self.optimizer) if problem.scheduler else None
-        self._interval = epoch_steps if problem.scheduler_interval == "epoch" else 1
-        self._steps = 0
         self.tally = Tally([self.optimizer])
+        self._paced: PacedScheduler | None = None
+        if problem.scheduler:
+            self._paced = PacedScheduler(problem, self.optimizer, epoch_steps, self.tally)
+
+    def begin(self, start: pb.Start, steps: int) -> None:
+        if self._paced:
+            self._paced.begin(start)
+        self.tally.reset()
+        if not self._paced:
+            self.tally.add(steps)  # Their rates are all the same, so once is enough.
 
     def step(self, reached: Sequence[bool]) -> None:
         """A parameter that was not `reached` has no gradient, so no decay or momentum moves it."""
         for (parameter, gradient), has_gradient in zip(self.shared, reached, strict=True):
             parameter.grad = gradient if has_gradient else None
-        self.optimizer.step()
-        for parameter in self._trained:
+        (self._paced or self.optimizer).step()
+        for parameter in self._parameters:
             parameter.grad = None
-        self._steps += 1
-        if self._scheduler:
-            self.tally.add()
-        if self._scheduler and self._steps % self._interval == 0:
-            self._scheduler.step()
 
 
 class AutogradStepper(Stepper):
@@ -116,6 +120,8 @@ class AutogradStepper(Stepper):
                 self._stack.shared.append((parameter, slopes[name]))
         else:
             trainees = [self._attach(work, row, slopes) for row in range(len(work.clients))]
+        for trainee, start in zip(trainees, work.starts, strict=False):
+            trainee.begin(start, work.steps)
         views = [view if together else view[0] for view in slopes.values()]
 
         found: Sequence[Tensor | None]
@@ -147,13 +153,10 @@ class AutogradStepper(Stepper):
             for trainee in trainees:
                 trainee.step(reached)
         for trainee, report in zip(trainees, work.reports, strict=False):
-            if not self._problem.scheduler:
-                trainee.tally.add(work.steps)
             if trainee is self._stack:
                 work.describe_all(trainee.tally)
             else:
                 trainee.tally.describe(report)
-            trainee.tally.reset()
             trainee.shared = []
             if self._published is not None:
                 bind(trainee.model.eval(), self._layout, self._published)

@@ -41,14 +41,14 @@ class _Client:
     def __init__(self, index: int, row: Tensor, framings: Framings, published: Tensor) -> None:
         self.index = index
         self.chain = Chain(framings)
-        self.report = pb.Report()
+        self.start, self.report = pb.Start(), pb.Report()
         self.term = Term()
         self.sent_its_row = True
         """Its last update travelled as the row holds it."""
         self._row, self._framings, self._published = _Payload(row), framings, published
 
     def begin(self, start: pb.Start) -> None:
-        self.report = pb.Report()
+        self.start, self.report = start, pb.Report()
         self.term = self.chain.begin(start, self._published, self.report, self._pull)
 
     def send(self, mean_gradient: Tensor | None) -> _Payload:
@@ -199,6 +199,7 @@ class Cohort:
         factors = [wild.get(index, 1.0) for index in indices] if wild else None
         work = GroupRound(
             indices,
+            [client.start for client in group],
             [client.report for client in group],
             self._data[rows],
             weights,

@@ -18,6 +18,7 @@ class GroupRound:
     """One round of several clients. Tensors have a row for each."""
 
     clients: Sequence[int]
+    starts: Sequence[pb.Start]
     reports: Sequence[pb.Report]
     """Their reports, in which the stepper describes the steps."""
     data: Tensor

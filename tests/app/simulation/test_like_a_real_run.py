@@ -1,5 +1,6 @@
 """The simulator against sites that run an ordinary loop over gRPC, on the same batches."""
 
+import itertools
 from dataclasses import replace
 
 import pytest
@@ -48,12 +49,17 @@ def take_part(server, problem, client, wild):
     scheduler = problem.scheduler and problem.scheduler(optimizer)
     wild_step = (WILD_ROUND - 1) * STEPS + STEPS // 2 if client == WILD_CLIENT else None
     name, examples = f"client-{client}", len(loader.dataset)
-    with server.join(name, model, optimizer, examples=examples) as run:
-        for step, (inputs, targets) in enumerate(run.batches(loader)):
-            optimizer.zero_grad()
-            (LOSS(model(inputs), targets) * (wild if step == wild_step else 1)).backward()
-            optimizer.step()
-            if scheduler:
+    by_epoch, steps = problem.scheduler_interval == "epoch", itertools.count()
+    with server.join(name, model, optimizer, examples=examples, scheduler=scheduler) as run:
+        for _ in run.epochs() if by_epoch else [None]:
+            for inputs, targets in run.batches(loader):
+                optimizer.zero_grad()
+                factor = wild if next(steps) == wild_step else 1
+                (LOSS(model(inputs), targets) * factor).backward()
+                optimizer.step()
+                if scheduler and not by_epoch:
+                    scheduler.step()
+            if by_epoch:
                 scheduler.step()
     return model
 
@@ -102,6 +108,9 @@ def warm_up(optimizer):
     return LinearLR(optimizer, 0.01, total_iters=8)
 
 
+BY_EPOCH = {"scheduler": warm_up, "scheduler_interval": "epoch"}
+
+
 @pytest.mark.parametrize(
     ("changes", "settings"),
     [
@@ -114,6 +123,10 @@ def warm_up(optimizer):
         ({"scheduler": warm_up}, {"algorithm": "scaffnew"}),
         ({"scheduler": warm_up}, {"algorithm": "fednova", "local_epochs": 2}),
         ({}, {"algorithm": "scaffold", "local_epochs": 1}),
+        ({"scheduler": warm_up}, {"clients_per_round": 2}),
+        ({"scheduler": warm_up}, {"clients_per_round": 2, "local_epochs": 1}),
+        (BY_EPOCH, {"clients_per_round": 2}),
+        (BY_EPOCH, {"clients_per_round": 2, "local_epochs": 1}),
         ({"model": Forked, "optimizer": adam}, {}),
         ({"model": Forked, "optimizer": decaying}, {"algorithm": "fedprox"}),
     ],
@@ -130,7 +143,12 @@ def test_the_models_agree(tmp_path, changes, settings):
         ({}, {"algorithm": "scaffold", "compression": "int8"}, 1e4, "change to the weights"),
         ({"scheduler": warm_up}, {"private": ["2.*"]}, 1e4, "change to the weights"),
         ({"optimizer": adam}, {}, 1e4, "its gradient"),
-        ({}, {"algorithm": "auto", "min_clients": 4}, torch.nan, "non-finite values in"),
+        (
+            {"scheduler": warm_up},
+            {"algorithm": "auto", "min_clients": 4},
+            torch.nan,
+            "non-finite values in",
+        ),
     ],
     ids=["compressed", "private", "adam", "asked again"],
 )
