@@ -20,6 +20,7 @@ from localsgd.simulation.stepper import (
 )
 from localsgd_client.model.tensors import find_tensors
 from localsgd_client.training.local_state import LocalState
+from localsgd_client.training.optimizers import idle_places
 from localsgd_client.training.tally import Tally
 from localsgd_common.errors import ModelError
 from localsgd_common.model.layout import FROZEN, PARAMETER, Layout
@@ -62,6 +63,12 @@ class _Trainee:
         (self._paced or self.optimizer).step()
         for parameter in self._parameters:
             parameter.grad = None
+
+    def describe(self, report: pb.Report, layout: Layout, snapshot: Tensor) -> None:
+        self.tally.describe(report)
+        if self._paced:  # Otherwise what is idle always was, and has no outer momentum to stop.
+            shared = (parameter for parameter, _ in self.shared)
+            report.idle.extend(idle_places(self._paced.trained, shared, layout, snapshot))
 
 
 class AutogradStepper(Stepper):
@@ -156,7 +163,7 @@ class AutogradStepper(Stepper):
             if trainee is self._stack:
                 work.describe_all(trainee.tally)
             else:
-                trainee.tally.describe(report)
+                trainee.describe(report, self._layout, work.snapshot)
             trainee.shared = []
             if self._published is not None:
                 bind(trainee.model.eval(), self._layout, self._published)

@@ -201,6 +201,7 @@ class Cohort:
             indices,
             [client.start for client in group],
             [client.report for client in group],
+            self._published,
             self._data[rows],
             weights,
             steps,

@@ -4,9 +4,10 @@ from torch.optim import Optimizer
 
 from localsgd.simulation.problem import Problem
 from localsgd_client.training.bookmark import Bookmark
+from localsgd_client.training.optimizers import trained_parameters
 from localsgd_client.training.pacer import Pacer
 from localsgd_client.training.ranks import Ranks
-from localsgd_client.training.schedule import Schedule
+from localsgd_client.training.schedule import Move, Schedule
 from localsgd_client.training.tally import Tally
 from localsgd_protos import training_pb2 as pb
 
@@ -24,6 +25,8 @@ class PacedScheduler:
         self._schedule = Schedule(tally, Ranks(), lambda: False, self._bookmark)
         self._pacer = Pacer(self._scheduler, [optimizer], self._schedule, self._bookmark, "pace")
         self._steps = 0
+        self.trained: set[int] = set()
+        """The ids of the parameters with a learning rate, at the moment when a site would send."""
 
     def begin(self, start: pb.Start) -> None:
         """Start a round, while the tally still holds the last one's steps."""
@@ -34,10 +37,12 @@ class PacedScheduler:
         self._pacer.before_step(self._by_epoch)
         self._optimizer.step()
         self._tally.add()
+        self.trained = trained_parameters([self._optimizer])
         self._steps += 1
         ends_pass = self._steps % self._epoch_steps == 0
         if ends_pass or not self._by_epoch:
             self._scheduler.step()
         if ends_pass:
             self._bookmark["steps_per_epoch"] = self._epoch_steps
-            self._schedule.after_pass()
+            if self._schedule.after_pass() is Move.SEND:
+                self.trained = trained_parameters([self._optimizer])

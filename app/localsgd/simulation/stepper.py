@@ -21,6 +21,8 @@ class GroupRound:
     starts: Sequence[pb.Start]
     reports: Sequence[pb.Report]
     """Their reports, in which the stepper describes the steps."""
+    snapshot: Tensor
+    """The bytes of the global model."""
     data: Tensor
     """Their models as the layout's bytes, to be trained in place."""
     weights: Tensor

@@ -1,7 +1,7 @@
 """What localsgd needs to know of a user's optimizer, and which optimizers it refuses."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.optim import SGD, Optimizer
 
 from localsgd_client.model.weights import Weights
 from localsgd_common.errors import ModelError
-from localsgd_common.model.layout import mismatch
+from localsgd_common.model.layout import Layout, mismatch
 
 Rate = float | Tensor
 
@@ -105,6 +105,18 @@ def trained_parameters(optimizers: Sequence[Optimizer]) -> set[int]:
         for parameter in group["params"]
         if parameter.requires_grad
     }
+
+
+def idle_places(
+    trained: Collection[int], parameters: Iterable[Tensor], layout: Layout, snapshot: Tensor
+) -> Iterator[int]:
+    """Yield the places of the parameters that are not `trained`, and are as in `snapshot`."""
+    for place, parameter in enumerate(parameters):
+        # A GAN freezes each half while the other steps, so being frozen now is not enough.
+        if id(parameter) not in trained and torch.equal(
+            parameter.detach().cpu(), layout.parameters[place].view(snapshot)
+        ):
+            yield place
 
 
 def plain_rate(optimizer: Optimizer, at: Sequence[Rate] | None = None) -> float:

@@ -21,6 +21,7 @@ from localsgd_client.training.keeper import Keeper
 from localsgd_client.training.metrics import Evaluate, MetricLog, mean_of, read_metrics, show_model
 from localsgd_client.training.optimizers import (
     check_optimizers,
+    idle_places,
     innermost,
     plain_rate,
     trained_parameters,
@@ -204,20 +205,11 @@ class Participant:
         logged = self._ranks.each(self._capture)
         report, steps = self.exchange.report, self.steps
         steps.describe(report)
-        report.idle.extend(self._idle_places())
+        trained, weights = trained_parameters(self.optimizers), self._weights
+        report.idle.extend(idle_places(trained, weights.parameters(), weights.layout, self._data))
         report.metrics.extend(mean_of(logged))
         report.compute_seconds = self.schedule.seconds
         self.exchange.send_update(steps.mean_gradient() if self._sums_gradients else None)
-
-    def _idle_places(self) -> Iterator[int]:
-        """Yield the places of the parameters that the script has stopped training."""
-        trained, weights = trained_parameters(self.optimizers), self._weights
-        for place, parameter in enumerate(weights.parameters()):
-            # A GAN freezes each half while the other steps, so being frozen now is not enough.
-            if id(parameter) not in trained and torch.equal(
-                parameter.detach().cpu(), weights.layout.parameters[place].view(self._data)
-            ):
-                yield place
 
     def _capture(self) -> dict[str, float]:
         self.exchange.capture()

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from torch import nn
-from torch.optim.lr_scheduler import LinearLR
+from torch.optim.lr_scheduler import LambdaLR, LinearLR
 from torch.utils.data import DataLoader, TensorDataset
 
 from harness import ServerThread, in_thread, results
@@ -108,6 +108,10 @@ def warm_up(optimizer):
     return LinearLR(optimizer, 0.01, total_iters=8)
 
 
+def pause(optimizer):
+    return LambdaLR(optimizer, lambda step: float(step // STEPS != 2))
+
+
 BY_EPOCH = {"scheduler": warm_up, "scheduler_interval": "epoch"}
 
 
@@ -127,6 +131,7 @@ BY_EPOCH = {"scheduler": warm_up, "scheduler_interval": "epoch"}
         ({"scheduler": warm_up}, {"clients_per_round": 2, "local_epochs": 1}),
         (BY_EPOCH, {"clients_per_round": 2}),
         (BY_EPOCH, {"clients_per_round": 2, "local_epochs": 1}),
+        ({"scheduler": pause}, {"algorithm": "diloco"}),
         ({"model": Forked, "optimizer": adam}, {}),
         ({"model": Forked, "optimizer": decaying}, {"algorithm": "fedprox"}),
     ],
