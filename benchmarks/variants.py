@@ -7,8 +7,8 @@ import argparse
 import dataclasses
 from typing import get_args
 
-from localsgd_common.settings.fields import AggregateName, CompressionName
 from localsgd_common.settings.algorithms import ALGORITHMS
+from localsgd_common.settings.fields import AggregateName, CompressionName
 from processes import keep_to_loopback
 from systems import launch
 from systems.case import Case

@@ -18,6 +18,7 @@ from localsgd_server.learning.diagnostics import cancellation, round_cost
 # Drift under correction, as a share of the drift without it.
 HELPS_BELOW, FAILS_ABOVE, BLOWS_UP_ABOVE = 0.6, 0.9, 3.0
 WEAKEST_CORRECTION = 0.2
+DOUBT_ROUNDS = 10
 # Replacing c_m outright each round overshoots, and the clients then swing from side to side.
 CONTROL_GAIN = 0.6
 MAX_MOMENTUM = 0.7
@@ -40,6 +41,8 @@ class Strength(BaseModel):
     """The drift per local step in the last uncorrected round."""
     plain_rejected: int = 0
     """Sites that diverged in that round, which is not the correction's fault."""
+    doubted_until: int = 0
+    """One site has diverged. That may be an accident, unless it happens again up to this round."""
     finding: str | None = None
     """What the last corrected round showed, which is why the strength stays as it is."""
 
@@ -57,7 +60,9 @@ class Strength(BaseModel):
             self.plain_rejected = diverged
             return f"{self._share()}: a trial, to see whether it keeps the sites closer together"
         if diverged > self.plain_rejected:
-            return f"{self.give_up()}: a client diverged, perhaps because of it"
+            if diverged > self.plain_rejected + 1 or record.round <= self.doubted_until:
+                return f"{self.give_up()}: clients diverged, perhaps because of it"
+            self.doubted_until = record.round + DOUBT_ROUNDS
         ratio = drift / self.plain_drift if self.plain_drift else 1.0
         share = f"{ratio:.0%}" if ratio >= 0.01 else "under 1%"
         reason = f"the sites drift apart {share} as much as without it"

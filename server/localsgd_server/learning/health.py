@@ -6,6 +6,7 @@ and a step of the outer optimizer that leaves the weights huge or not finite.
 """
 
 import math
+import re
 import statistics
 from collections.abc import Callable, Container, Iterable, Sequence
 
@@ -25,6 +26,14 @@ LOSS_GROWTH, LOSS_ALONE = 10.0, 100.0
 # A loss that began near zero can rise by any factor and still be a good one.
 HIGH_LOSS = 10.0
 OUTER_GROWTH = 100.0
+# Factors by which round 1 may outdo the model and round 2, if `loss` has not halved or is unknown.
+LEAP, BLIND_LEAP = 100.0, 1e4
+# An update below this share of the model's length is calm, however it compares with the first.
+SMALL = 0.1
+LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|entropy|(\b|_)(r?mse|mae|mape|nll|ppl|wer|cer|err|brier|gap)(\b|_)",
+    re.I,
+)
 
 
 class BlownUpError(RunFailedError):
@@ -42,6 +51,8 @@ class Health(BaseModel):
     """The largest typical update of any round."""
     calm: Size = NO_SIZE
     """A moving average of typical updates, which follows a rise only slowly."""
+    warming_rate: float = 0.0
+    """The typical learning rate, for as long as it has risen in every round; afterwards 0."""
     first_loss: float | None = None
     """The typical `loss` of the first round."""
     highest_first_loss: float | None = None
@@ -65,8 +76,8 @@ class Health(BaseModel):
         length, effort = typical
         if not self.first.at(effort):
             self.first, self.calm, self.first_length = typical, typical, model_length()
+        self._follow_warm_up(round, updates)
         first, calm = self.first.at(effort), self.calm.at(effort)
-        is_calm = length <= min(2 * calm, JUMP * first)
 
         # Under a gradient scaler, one step that overflowed spoils the mean of a sound round.
         losses = _losses(update.report.metrics for update in updates)
@@ -76,8 +87,12 @@ class Health(BaseModel):
         highest = self.highest_first_loss = _highest(
             [*firsts, self.highest_first_loss, self.first_loss]
         )
-        _check_loss("`loss`", loss, highest, LOSS_ALONE if is_calm else LOSS_GROWTH)
         learning = loss is not None and self.first_loss is not None and loss < self.first_loss
+        is_modest = length <= JUMP * first or learning or length < SMALL * model_length()
+        is_calm = length <= 2 * calm and is_modest
+        if round == 2:
+            self._check_first_round(length, loss)
+        _check_loss("the loss", loss, highest, LOSS_ALONE if is_calm else LOSS_GROWTH)
         if length > LONG and not learning:
             largest = self.largest.at(effort)
             if 0 < GROWTH * first < length and length > self.first_length:
@@ -90,15 +105,37 @@ class Health(BaseModel):
         self.largest = max(self.largest, typical)
         if is_calm:
             self.sound_round = round - 1
-        level = calm + 0.1 * (length - calm) if is_calm else 1.05 * calm
+        level = calm + 0.1 * (length - calm) if is_calm or learning else 1.05 * calm
         self.calm = Size(level, effort) if effort else self.calm
+
+    def _follow_warm_up(self, round: int, updates: Sequence[Update]) -> None:
+        """A rate that is raised by hand from the start makes the first rounds too small a guide."""
+        rate, before = statistics.median_low(u.report.peak_rate for u in updates), self.warming_rate
+        if 0 < before < rate:
+            self.first, self.calm, self.largest = (
+                Size(size.value * rate / before, size.effort)
+                for size in (self.first, self.calm, self.largest)
+            )
+        self.warming_rate = rate if round == 1 or 0 < before < rate else 0.0
+
+    def _check_first_round(self, second: float, loss: float | None) -> None:
+        """Round 1 had nothing to be compared with. A leap that nothing follows was an accident.
+
+        A regression on large numbers leaps too, but its loss then falls.
+        """
+        leap, factor = self.first.value, BLIND_LEAP if loss is None else LEAP
+        is_alone = leap > LEAP * max(self.first_length, 1) and leap > factor * second
+        if is_alone and (loss is None or loss > (self.first_loss or 0) / 2):
+            raise BlownUpError(
+                f"round 1 moved the weights by {leap:.3g}, and round 2 by {second:.3g}"
+            )
 
     def observe_evaluation(self, reports: Iterable[pb.Report]) -> None:
         """Take in the sites' evaluations of the global model. Raise if they show a blow-up."""
         losses = _losses(report.evaluation for report in reports)
         if self.first_evaluation is None:
             self.first_evaluation = _highest(losses)
-        _check_loss("the evaluated `loss`", _typical(losses), self.first_evaluation, LOSS_ALONE)
+        _check_loss("the evaluated loss", _typical(losses), self.first_evaluation, LOSS_ALONE)
 
 
 def check_outer_step(before: float, change: float, after: float) -> None:
@@ -110,9 +147,13 @@ def check_outer_step(before: float, change: float, after: float) -> None:
 
 
 def _losses(by_site: Iterable[Iterable[pb.Metric]]) -> list[float]:
-    """Return each site's `loss`, with infinity for one that is not finite."""
-    losses = (m.value for metrics in by_site for m in metrics if m.name == "loss")
-    return [loss if math.isfinite(loss) else math.inf for loss in losses]
+    """Return each site's `loss`, or else its first metric of that kind. NaN becomes infinity."""
+    losses = []
+    for metrics in by_site:
+        if like := [each for each in metrics if LOWER_IS_BETTER.search(each.name)]:
+            loss = min(like, key=lambda each: each.name != "loss").value
+            losses.append(loss if math.isfinite(loss) else math.inf)
+    return losses
 
 
 def _typical(losses: Sequence[float]) -> float | None:

@@ -34,6 +34,7 @@ from localsgd_server.learning.guard import RECENT_ROUNDS, Guard, Standing
 from localsgd_server.learning.health import BlownUpError, Health, check_outer_step
 from localsgd_server.learning.outer import OuterFactory, choose_outer
 from localsgd_server.learning.updates import Turnout, Update
+from localsgd_server.learning.variances import Variances
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,7 @@ class Learner:
         self._settings = settings
         self._parts = parts
         self._aggregates = choose_aggregates(settings, parts.aggregate)
+        self._variances = Variances(framings)
         self._last_sample: Tensor | None = None
         self._model_length = cache(self.model.length)
 
@@ -96,8 +98,7 @@ class Learner:
         """Start a run with the sites that have joined."""
         weights = {name: self._weight(count) for name, count in examples.items()}
         self.memory.controls.begin(weights, plain_rates)
-        names = (slot.name for slot in self.model.layout.slots)
-        if self.algorithm.tuned and any(name.endswith("running_var") for name in names):
+        if self.algorithm.tuned and self._variances.names:
             self.memory.tuner.forgo_correction()
 
     def state(self) -> dict[str, Any]:
@@ -194,6 +195,7 @@ class Learner:
         if not self._settings.guard:
             return {}
         wild = self.memory.guard.find_wild(updates, self._standing, self._model_length)
+        wild |= self._variances.find_wild(updates, self.model.published, self.memory.round > 0)
         self.memory.wild.update(wild)
         return wild
 

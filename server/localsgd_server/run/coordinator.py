@@ -270,7 +270,8 @@ class Coordinator:
         """Send the new model while it is being written. Nobody trains from it until it is."""
         assert self.learner is not None
         memory, attendance = self.learner.memory, self.machine.roster.state()
-        round, pinned = memory.round, (memory.health.sound_round, attendance.complete_round)
+        round, crowned = memory.round, self.results.scoreboard.crowned
+        pinned = (memory.health.sound_round, attendance.complete_round, *crowned)
         state = self.learner.state() | {"version": publication.version, "record": record}
         heavy = len(publication.model.published) > THREAD_ABOVE_BYTES // 8
         # Sites join while a thread writes.
@@ -366,13 +367,14 @@ class Coordinator:
         round = max((each for each in kept if each <= sound_round), default=kept[0])
         reason = (
             f"the model blew up after round {self.committed} ({sign}), so the run has gone back "
-            f"to round {round}; lower a learning rate or H, and resume"
+            f"to round {round}; lower a learning rate or H, or mend the data, and resume"
         )
         go_back = partial(self.folder.roll_back, round, Pause(reason=reason, blew_up=True))
         await self.recorder.persist("the rollback", go_back)
         self.recorder.note("rollback", None, reason)
         self.learner = self._publication = None  # Frees their memory first.
         self._load()
+        await self.results.recover_best()
         self.machine.ready()
         self._open(Phase.EVALUATION)
 
@@ -397,6 +399,7 @@ class Coordinator:
         latest, record = self.results.scoreboard.latest, self.results.figures.record
         if self.folder.progress.delivered:
             return
+        await self.results.recover_best()
         if latest and latest.round == self.committed and self.learner:
             await self.score(latest)
         if record and self.folder.progress.called_back < record.round:

@@ -6,7 +6,6 @@ One that covers more sites than the best so far starts the competition afresh.
 """
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
@@ -14,12 +13,9 @@ from localsgd_common.settings import Settings
 from localsgd_common.status import Evaluation, Metrics, WorstClient
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.diagnostics import as_metrics, weighted_means
+from localsgd_server.learning.health import LOWER_IS_BETTER
 from localsgd_server.run.roster import Roster
-
-_LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|entropy|(\b|_)(r?mse|mae|mape|nll|ppl|wer|cer|err|brier|gap)(\b|_)",
-    re.I,
-)
+from localsgd_server.run.round import some
 
 
 def metric_sign(metric: str, settings: Settings) -> int:
@@ -30,7 +26,7 @@ def metric_sign(metric: str, settings: Settings) -> int:
 
 
 def _usual_sign(metric: str) -> int:
-    return -1 if _LOWER_IS_BETTER.search(metric) else 1
+    return -1 if LOWER_IS_BETTER.search(metric) else 1
 
 
 @dataclass(frozen=True)
@@ -51,6 +47,8 @@ class Scoreboard:
         self._extended_after = extended_after
         self._known: dict[str, None] = {}
         self._best: _Best | None = None
+        self.crowned: list[int] = []
+        """The best round and the one that it beat, which a rollback may need again."""
         self._rounds_since_best: set[int] = set()
 
     @property
@@ -60,8 +58,8 @@ class Scoreboard:
     def replay(self, evaluations: Iterable[Evaluation], best_round: int | None) -> None:
         """Enter stored evaluations. `best_round` is that of the best model on disk, if any."""
         for evaluation in evaluations:
-            self._note(evaluation)
-            if evaluation.round == best_round:
+            was_best = self.is_best(evaluation) and evaluation.round < (best_round or 0)
+            if was_best or evaluation.round == best_round:
                 self.crown(evaluation)
             elif self._best:
                 self.count(evaluation)
@@ -149,6 +147,7 @@ class Scoreboard:
         """This evaluation's model has been kept as the best."""
         if (score := self._score(evaluation)) is not None:
             self._best = _Best(evaluation.round, score, self._scorers(evaluation))
+            self.crowned = [*{*self.crowned[-1:]} - {evaluation.round}, evaluation.round]
             self._rounds_since_best.clear()
 
     def count(self, evaluation: Evaluation) -> str | None:
@@ -161,10 +160,14 @@ class Scoreboard:
         if evaluation.round != self.best_round:
             self._rounds_since_best.add(evaluation.round)
         score, goal = self._score(evaluation), settings.stop_at
-        if goal is not None and score is not None and score >= self._sign(metric) * goal:
+        by_site = {} if metric in evaluation.central else evaluation.clients
+        undefined = [name for name, own in by_site.items() if own.get(metric, 0) is None]
+        has_goal = goal is not None and score is not None and score >= self._sign(metric) * goal
+        if has_goal and not undefined:
             return f"{metric} reached {evaluation.metrics[metric]:.6g}"
         if settings.patience and len(self._rounds_since_best) >= settings.patience:
-            return f"{metric} has not improved since round {self.best_round or 0}"
+            aside = f", which is NaN at {some(undefined)}," if undefined else ""
+            return f"{metric}{aside} has not improved since round {self.best_round or 0}"
         return None
 
     def unmet(self) -> str | None:

@@ -19,15 +19,38 @@ class Results:
     """The evaluations and model files of the rounds that a folder holds."""
 
     def __init__(self, folder: RunFolder, recorder: Recorder) -> None:
-        self.scoreboard = Scoreboard(folder.settings, folder.progress.extended_after)
         self.figures = Figures()
         self._folder = folder
         self._recorder = recorder
         self._lacking: set[str] = set()
         evaluations = folder.history.evaluations()
-        self.scoreboard.replay(evaluations, models.round_of(folder.directory / models.BEST_MODEL))
+        self._replay(evaluations)
         for evaluation in evaluations:
             self.figures.add_evaluation(evaluation)
+
+    def _replay(self, evaluations: list[Evaluation]) -> None:
+        folder = self._folder
+        self.scoreboard = Scoreboard(folder.settings, folder.progress.extended_after)
+        self.scoreboard.replay(evaluations, models.round_of(folder.directory / models.BEST_MODEL))
+
+    async def recover_best(self) -> None:
+        """If a rollback has taken the best model, put the best of the kept rounds in its place."""
+        if self.scoreboard.best_round is not None:
+            return
+        folder, among_kept = self._folder, Scoreboard(self._folder.settings)
+        evaluations, kept = folder.history.evaluations(), folder.checkpoints.rounds()
+        for evaluation in evaluations:
+            if among_kept.is_best(evaluation) and evaluation.round in kept:
+                among_kept.crown(evaluation)
+        if among_kept.best_round is not None:
+            await self._copy_round(among_kept.best_round, models.BEST_MODEL)
+            self._replay(evaluations)
+
+    async def _copy_round(self, round: int, name: str) -> None:
+        read = partial(models.read_round, self._folder.directory, round)
+        stored = await self._recorder.persist(name, read, in_thread=True)
+        provenance = stored.provenance
+        await self.write_model(name, stored.weights, provenance.round, provenance.absent)
 
     async def enter(self, evaluation: Evaluation) -> bool:
         """Record an evaluation. Return whether its model should now be kept as the best."""
@@ -59,13 +82,6 @@ class Results:
         remarks, folder = list(account.remarks), self._folder
         kept = [round for round in folder.checkpoints.rounds() if 0 < round <= complete_round]
         if account.absent and kept and complete_round < folder.history.last_round():
-            stored = await self._recorder.persist(
-                models.COMPLETE_MODEL,
-                partial(models.read_round, folder.directory, kept[-1]),
-                in_thread=True,
-            )
-            await self.write_model(
-                models.COMPLETE_MODEL, stored.weights, stored.provenance.round, ()
-            )
+            await self._copy_round(kept[-1], models.COMPLETE_MODEL)
             remarks.append(f"{models.COMPLETE_MODEL} is round {kept[-1]}, which had every site")
         return "; ".join([reason, *remarks])

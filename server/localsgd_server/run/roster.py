@@ -58,6 +58,7 @@ class Absence(BaseModel):
 class Attendance(BaseModel):
     """The part of the roster that is saved with each round."""
 
+    rounds: int = 0
     expected: list[str] = []
     absent: dict[str, Absence] = {}
     missed: dict[str, int] = {}
@@ -124,19 +125,32 @@ class Roster:
         """Admit a site to a run that has begun without it."""
         self.admit([name])
         self.sites[name].is_new = True
+        self._count_as_missed(name)
+
+    def _count_as_missed(self, name: str) -> None:
+        """The run has a site that it did not know of, so none of its rounds had every site."""
+        self.attendance.complete_round = 0
+        if self.attendance.rounds:
+            self.attendance.missed[name] = self.attendance.rounds
 
     def excuse(self, name: str, why: str) -> None:
         """List a site that was refused before it could join, so that the ending names it."""
-        if name not in self.sites:
+        if not self.sites.get(name, Member()).admitted:
             self.sites[name] = Member("left", admitted=True)
             self.attendance.absent[name] = Absence(since=1, why=why)
+            self.attendance.evaluators.discard(name)
+            self._count_as_missed(name)
 
     def too_heavy(self, name: str, examples: int, limit: float) -> tuple[str, int, float] | None:
         """Return a site, its examples and its share, if that would pass `limit` once `name` joins.
 
         A site that the run has already taken in with its count is never the one.
         """
-        counts = {n: s.examples for n, s in self.sites.items() if s.admitted or s.expected}
+        counts = {
+            n: s.examples
+            for n, s in self.sites.items()
+            if s.expected or (s.admitted and s.examples)
+        }
         counts[name] = examples
         heaviest = max(counts, key=lambda each: counts[each])
         known = self.sites.get(heaviest, Member())
@@ -177,6 +191,8 @@ class Roster:
     def take_attendance(self, round: int, turnout: Turnout, sampled: bool) -> None:
         """Enter a round that is being committed."""
         account, counted = self.attendance, set(turnout.counted)
+        account.rounds = round
+        lacks_newcomer = any(s.is_new and n not in counted for n, s in self.sites.items())
         for name, site in self.sites.items():
             before, is_new, site.is_new = account.absent.pop(name, None), site.is_new, False
             if name in counted:
@@ -197,7 +213,7 @@ class Roster:
                 absence = Absence(since=since, why="it was away when the round began")
             account.absent[name] = absence
             account.missed[name] = account.missed.get(name, 0) + 1
-        if not account.absent:
+        if not account.absent and not lacks_newcomer:
             account.complete_round = round
 
     def confirm(self, names: Collection[str]) -> None:

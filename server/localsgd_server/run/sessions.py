@@ -181,12 +181,13 @@ class Sessions:
                 "coordinator with `--max-weight 1`"
             )
             self.last_refusal = heavy, reason
-            if heavy == name:
-                raise AccessError(reason)
-            if stream := self.connection(heavy).stream:
+            if heavy != name and (stream := self.connection(heavy).stream):
                 self.note_refusal(heavy, reason)
                 self.disconnect(heavy, stream, "it was refused")
                 stream.end(pb.End(cause=pb.End.ACCESS_REFUSED, reason=reason))
+            machine.roster.excuse(heavy, f"it was refused for its {count:,} examples")
+            if heavy == name:
+                raise AccessError(reason)
 
     # Requests
 

@@ -48,7 +48,12 @@ def upgrade_checkpoint(round: int, state: State, framings: Framings, history: Hi
         if name not in expected and last < round
     }
     complete_round = min((counted[name] for name in absent), default=round)
-    state["attendance"] = {"expected": expected, "absent": absent, "complete_round": complete_round}
+    state["attendance"] = {
+        "rounds": round,
+        "expected": expected,
+        "absent": absent,
+        "complete_round": complete_round,
+    }
     state["record"] = state["record"] and json.loads(state["record"])
     # `auto` under a robust aggregate had no room for control variates.
     if len(published := state["published"]) < framings.snapshot.nbytes:

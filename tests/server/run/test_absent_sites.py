@@ -33,7 +33,9 @@ def turn_wild(x, optimizer):
 
 
 @pytest.mark.parametrize(
-    "fault", [{"faults": {11: die}}, {"evaluate": 2}, {"faults": {11: turn_wild}}], ids=str
+    "fault",
+    [{"faults": {11: die}}, {"evaluate": 2}, {"faults": {11: turn_wild}}],
+    ids=["dies", "evaluate raises", "turns wild"],
 )
 def test_a_run_that_loses_a_site_keeps_its_last_complete_model_and_says_so(tmp_path, fault):
     if "evaluate" in fault:
@@ -58,6 +60,32 @@ def test_a_score_without_a_site_stops_no_run(tmp_path):
         status = finish(server, start_sites(server, c={"faults": {8: die}}))
     assert max(each.metrics["accuracy"] for each in server.evaluations()) > 0.89
     assert (status["round"], status["best_round"]) == (40, 5)
+
+
+def test_a_site_that_is_refused_after_the_start_is_named_in_the_ending(begin, raw):
+    server, members = begin(2, rounds=1)
+    raw(server, "carol", examples=10**12).connect().expect("welcome")
+    wait_for(lambda: server.events("refused"))
+    play(members, [1, 1])
+    for member in members:
+        member.answer()
+    assert "without carol since round 1 (it was refused" in members[0].expect("end").reason
+
+
+def test_rounds_before_a_site_joined_did_not_have_every_site(begin, raw):
+    server, members = begin(2)
+    play(members, [1, 1])
+    assert server.status()["complete_round"] == 1
+    raw(server, "carol").join()
+    play(members, [1, 1])
+    status = server.status()
+    assert status["complete_round"] == 0 and status["clients"][2]["rounds_missed"] >= 1
+
+
+def test_a_target_is_not_reached_while_a_site_scores_nan(tmp_path):
+    with ServerThread(tmp_path / "run", **RUN, stop_at=0.5) as server:
+        sites = start_sites(server, c={"evaluate": lambda _: {"accuracy": float("nan")}})
+        assert finish(server, sites)["round"] == 40
 
 
 def test_no_round_goes_without_a_required_site(tmp_path):

@@ -9,6 +9,7 @@ from harness import ServerThread, cli, wait_for
 from localsgd_common.errors import StorageError
 from localsgd_server.learning.learner import CustomParts
 from localsgd_server.storage.checkpoints import Checkpoints
+from localsgd_server.storage.models import round_of
 from localsgd_server.storage.rollback import roll_back
 from localsgd_server.storage.stored_status import read_status
 from support.sites import Site, final_model
@@ -131,6 +132,22 @@ def test_the_commands_take_the_latest_kept_round(tmp_path):
     with pytest.raises(StorageError, match="holds no run"):
         roll_back(tmp_path / "nowhere", 1)
     assert not (tmp_path / "nowhere").exists()
+
+
+def test_a_rollback_past_the_best_model_brings_back_the_one_before(tmp_path):
+    def scored(server, scores):
+        calls = iter(scores)
+        evaluate = lambda _: {"accuracy": next(calls)}  # noqa: E731
+        final_model(server, [Site(server, "alice", evaluate=evaluate)])
+
+    with ServerThread(tmp_path / "run", clients=1, rounds=48, evaluate_every=12) as server:
+        scored(server, [0.9, 0.5, 0.5, 0.91])
+        server.stop()
+        roll_back(server.directory, 46)
+        scored(server.start(), [0.6])
+        assert (
+            server.status()["best_round"] == 12 == round_of(server.directory / "best.safetensors")
+        )
 
 
 def test_the_kept_rounds_thin_out_on_bounded_disk(tmp_path):

@@ -1,0 +1,81 @@
+"""The guard's look at BatchNorm's running variances, which one bad cell can ruin.
+
+A variance is a square, and the averaged one scales every activation of the exported model. Training
+uses each batch's own statistics and so notices nothing. A bad cell comes back in every pass over
+the data, so earlier rounds excuse nothing here.
+"""
+
+import statistics
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from localsgd_common.model.framing import Framings
+from localsgd_common.model.layout import BUFFER
+from localsgd_server.learning.updates import Update
+
+# A site is wild if a layer's mean variance is this many times its peers', or the model's own.
+FACTOR = 100.0
+# It must also have grown, since a site with few steps lags while variances fall from their first 1.
+GROWTH = 3.0
+
+
+class Variances:
+    """Reads the mean of each `running_var` of one model."""
+
+    def __init__(self, framings: Framings) -> None:
+        slots = [
+            slot
+            for slot in framings.layout.slots
+            if slot.kind == BUFFER and slot.name.endswith("running_var") and slot.size
+        ]
+        self.names = [slot.name for slot in slots]
+        self._counts = torch.tensor([slot.size // slot.dtype.itemsize for slot in slots])
+        self._pieces = []
+        """Each piece that holds variances, and for each of its values the layer; or one past it."""
+        for piece in framings.change().pieces if slots else ():
+            if piece.kind == BUFFER:
+                layers, size = torch.full([piece.count], len(slots)), piece.dtype.itemsize
+                for layer, slot in enumerate(slots):
+                    start = slot.offset - piece.raw.start
+                    layers[max(0, start) // size : max(0, start + slot.size) // size] = layer
+                if (layers < len(slots)).any():
+                    self._pieces.append((piece, layers))
+
+    def find_wild(
+        self, updates: Sequence[Update], published: Tensor, is_trained: bool
+    ) -> dict[str, str]:
+        """Return the senders of wild updates, each with the reason.
+
+        Until the `published` model `is_trained`, its own variances say nothing of the data.
+        """
+        if not self.names:
+            return {}
+        before = self._means([piece.view(published) for piece, _ in self._pieces])
+        means = torch.stack([self._means_of(update) for update in updates])
+        wild = {}
+        for place, layer in (means > GROWTH * before).nonzero().tolist():
+            others = means[:, layer].tolist()
+            own = others.pop(place)
+            usual = {
+                "the other sites'": statistics.median_high(others or [0.0]),
+                "the model's": float(before[layer]) * is_trained,
+            }
+            for whose, level in usual.items():
+                if 0 < FACTOR * level < own and updates[place].name not in wild:
+                    wild[updates[place].name] = (
+                        f"wild: its `{self.names[layer]}` is {own / level:,.3g} times {whose}; "
+                        "check its data for a bad cell or other units"
+                    )
+        return wild
+
+    def _means_of(self, update: Update) -> Tensor:
+        read = update.payload.read
+        return self._means([read(piece.wire, piece.dtype).clone() for piece, _ in self._pieces])
+
+    def _means(self, values: Sequence[Tensor]) -> Tensor:
+        sums = torch.zeros(len(self.names) + 1, dtype=torch.float64)
+        for part, (_, layers) in zip(values, self._pieces, strict=True):
+            sums.index_add_(0, layers, part.double())
+        return sums[:-1] / self._counts
