@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Mapping
 from typing import Any, SupportsFloat
 
-from lightning.pytorch import Callback, LightningModule, Trainer, callbacks
+from lightning.pytorch import Callback, LightningModule, Trainer
 
 from localsgd.lightning_schedules import Length, Schedules, epoch_steps
 from localsgd_client.trainer_progress import expected_progress
@@ -12,8 +12,8 @@ from localsgd_client.trainer_run import TrainerRun, early_stopping_refusal, size
 from localsgd_common.errors import SettingsError
 
 _UNSET_MAX_EPOCHS = 1000  # What Lightning puts in place of a limit that was not given.
-_TUNERS = (callbacks.BatchSizeFinder, callbacks.LearningRateFinder)
-_AVERAGERS = (callbacks.StochasticWeightAveraging, getattr(callbacks, "WeightAveraging", ()))
+_TUNERS = ("BatchSizeFinder", "LearningRateFinder")
+_LIGHTNINGS = ("lightning.", "pytorch_lightning.")
 
 
 class LocalSGDCallback(TrainerRun, Callback):
@@ -29,7 +29,7 @@ class LocalSGDCallback(TrainerRun, Callback):
         # The round ends in this callback's hooks, and the others should see its result.
         trainer.callbacks = sorted(  # type: ignore[attr-defined]
             trainer.callbacks,  # type: ignore[attr-defined]
-            key=lambda each: (not isinstance(each, _TUNERS), each is not self),
+            key=lambda each: (not _is_a(each, *_TUNERS), each is not self),
         )
         if (trainer.max_epochs, trainer.max_steps) == (_UNSET_MAX_EPOCHS, -1):
             self._replace(trainer.fit_loop, "max_epochs", -1)
@@ -132,10 +132,18 @@ class LocalSGDCallback(TrainerRun, Callback):
         self._replace(loop, "on_run_start", start_in_mid_epoch)
 
 
-def _refuse_unless_compatible(callback: Callback) -> None:
-    if isinstance(callback, callbacks.EarlyStopping):
+def _is_a(callback: object, *names: str) -> bool:
+    """Like `isinstance`, for both `lightning` and `pytorch_lightning`, which share no class."""
+    return any(
+        each.__name__ in names and each.__module__.startswith(_LIGHTNINGS)
+        for each in type(callback).__mro__
+    )
+
+
+def _refuse_unless_compatible(callback: Any) -> None:
+    if _is_a(callback, "EarlyStopping"):
         raise early_stopping_refusal(callback, callback.monitor)
-    if isinstance(callback, _AVERAGERS):
+    if _is_a(callback, "WeightAveraging", "StochasticWeightAveraging"):
         raise SettingsError(
             f"{type(callback).__name__} would average this site's own steps, and put the result in "
             "place of the global model. Remove it, and average the global model once a round:\n"

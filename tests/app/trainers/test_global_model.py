@@ -4,6 +4,7 @@ import copy
 from datetime import timedelta
 
 import pytest
+import pytorch_lightning
 import torch
 import transformers
 from lightning.pytorch import callbacks
@@ -162,6 +163,22 @@ def test_what_would_act_on_one_site_alone_is_refused_at_once(tmp_path, kind, cal
         with pytest.raises(localsgd.SettingsError, match=form):
             site.train(callbacks=[callback], **options)
     assert not site.batches
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("EarlyStopping", ["loss"]), ("EMAWeightAveraging", []), ("StochasticWeightAveraging", [0.1])],
+)
+def test_the_same_is_refused_under_lightnings_older_name(tmp_path, name, arguments):
+    class Idle(pytorch_lightning.LightningModule):
+        training_step = configure_optimizers = train_dataloader = lambda self: None
+
+    with ServerThread(tmp_path / "run", **ALONE) as server:
+        refused = getattr(pytorch_lightning.callbacks, name)(*arguments)
+        both = [refused, UnderLightning(tmp_path, server).callback]
+        trainer = pytorch_lightning.Trainer(callbacks=both, default_root_dir=tmp_path)
+        with pytest.raises(localsgd.SettingsError, match=f"{name} would"):
+            trainer.fit(Idle())
 
 
 def stop(script):
