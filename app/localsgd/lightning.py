@@ -6,9 +6,11 @@ from typing import Any, SupportsFloat
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 
+from localsgd.lightning_best import Rankings
 from localsgd.lightning_schedules import Length, Schedules, epoch_steps
 from localsgd_client.trainer_progress import expected_progress
 from localsgd_client.trainer_run import TrainerRun, early_stopping_refusal, size_of
+from localsgd_client.training.saved_state import StateFile
 from localsgd_common.errors import SettingsError
 
 _UNSET_MAX_EPOCHS = 1000  # What Lightning puts in place of a limit that was not given.
@@ -61,6 +63,7 @@ class LocalSGDCallback(TrainerRun, Callback):
         )
         if self._is_training and not trainer.global_step:
             self._carry_on(trainer, self._progress().step)
+        self._keep_rankings(trainer)
         self._undo.enter_context(self._schedules.taken_over())
         for scheduler in self._schedules.others:
             self._keep_in_step(scheduler)
@@ -99,7 +102,16 @@ class LocalSGDCallback(TrainerRun, Callback):
         if stage == "fit":  # A tuner ends the fit without `on_fit_end`.
             self.close()
 
+    def _keep_rankings(self, trainer: Trainer) -> None:
+        everyone: list[Any] = trainer.checkpoint_callbacks
+        savers = [each for each in everyone if _is_a(each, "ModelCheckpoint") and each.monitor]
+        file = StateFile(self._site.site.state_dir, self._origin().run, "lightning", ".ranking")
+        self._rankings = Rankings(trainer, savers, file, self._origin)
+        for saver in savers:
+            self._replace(saver, "_save_checkpoint", self._rankings.noting(saver))
+
     def _follow_run(self, trainer: Trainer) -> None:
+        self._rankings.follow_run()
         if self._is_training:
             self._schedules.seek(self._progress())
         else:

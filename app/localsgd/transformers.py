@@ -20,6 +20,7 @@ from transformers import (
 )
 from transformers.trainer_utils import has_length
 
+from localsgd.transformers_best import BestCheckpoint
 from localsgd_client.trainer_progress import Progress
 from localsgd_client.trainer_run import TrainerRun, early_stopping_refusal
 from localsgd_common.errors import SettingsError
@@ -84,8 +85,11 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
             if has_length(data) and not isinstance(data, dict)
             else None,
         )
-        if self._is_training and not state.global_step:
-            self._carry_on(loader, self._progress().step)
+        self._best = BestCheckpoint(trainer, self._origin)
+        self._replace(trainer, "_save_checkpoint", self._best.save)
+        if not state.global_step:
+            step = self._progress().step if self._is_training else self._best.last_step
+            self._carry_on(loader, step)
         is_scored = type(trainer.lr_scheduler).__name__ in _SCORED_SCHEDULERS
         remakes = (self._makes_scheduler or trainer._created_lr_scheduler) and not is_scored
         self._schedule = _Schedule(trainer) if remakes else None
@@ -187,6 +191,7 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
         """Set the schedule and the length from the run, and stop when it or the limit says so."""
         trainer = self._trainer
         args, state, control = trainer.args, trainer.state, trainer.control
+        self._best.follow_run()
         length = state.global_step
         if self._is_training:
             progress = self._progress()

@@ -21,6 +21,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.link import Patience, read_welcome
 from localsgd_client.run import Run, join
+from localsgd_client.trainer_origin import Origin
 from localsgd_client.trainer_progress import Progress, measure_progress
 from localsgd_client.training.ranks import ranks_of
 from localsgd_client.training.stall import StallWatch
@@ -170,6 +171,10 @@ class TrainerRun:
         return measure_progress(self._site.schedule, self.run.step, self._epoch_steps)
 
     # The global model
+
+    def _origin(self) -> Origin:
+        plan = self._site.schedule.plan
+        return Origin(self._site.keeper.file.path.stem, plan.rollbacks, plan.round)
 
     def _on_model(self, on_model: Callable[[nn.Module], object] | None, model: nn.Module) -> None:
         if self.run:
