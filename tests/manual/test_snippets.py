@@ -1,10 +1,5 @@
 """The manual's snippets, run as they are written."""
 
-import os
-import signal
-import subprocess
-import sys
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -14,8 +9,7 @@ import localsgd
 from harness import ServerThread, free_port, in_thread, results, shared_data
 from localsgd_server.federation.invites import create_invite
 from manual.pages import block, blocks
-
-ADDRESS_IN_THE_MANUAL = "127.0.0.1:50051"
+from manual.shell import Shell
 
 
 @pytest.fixture
@@ -59,13 +53,8 @@ def test_the_training_loops(tmp_path, names, snippet):
 
 def test_evaluation(tmp_path, names):
     with ServerThread(tmp_path / "run", clients=1, rounds=1, insecure=False) as server:
-        names.update(invite=server.invite("alice"), n=200)
-        exec(
-            block("docs/evaluation.md", "python", "def evaluate").replace("\nl", "\nrun = l"), names
-        )
-        with names["run"] as run:
-            while not run.finished:
-                names["optimizer"].step()
+        server.invite("alice")
+        exec(block("docs/evaluation.md", "python", "def evaluate"), names)
         assert server.status()["metrics"]["accuracy"] == pytest.approx(accuracy(names))
 
 
@@ -99,21 +88,9 @@ def test_the_heart_disease_walk_through(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for file in shared_data("heart").iterdir():
         Path(file.name).symlink_to(file)
-    page, address = "docs/your-own-files.md", f"127.0.0.1:{free_port()}"
+    page = "docs/your-own-files.md"
     steps = ["grep -v", "--dry-run", "--dir heart", "localsgd predict"]
-    script = "".join(block(page, "sh", step) for step in steps)
-    environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "LOCALSGD_LISTEN": address,
-        "LOCALSGD_HTTP": "127.0.0.1:0",
-    }
-    command = ["bash", "-ec", script.replace(ADDRESS_IN_THE_MANUAL, address)]
-    with subprocess.Popen(command, env=environment, start_new_session=True) as shell:
-        try:
-            assert shell.wait(280) == 0
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(shell.pid, signal.SIGKILL)
+    Shell().run("".join(block(page, "sh", step) for step in steps))
 
     scope = {}
     exec(block(page, "python", "load_model"), scope)

@@ -1,0 +1,95 @@
+"""Every fenced block of the manual is run by a test, or is listed here with the reason why not."""
+
+import re
+
+import pytest
+
+from harness import ROOT
+from manual.pages import PAGES
+
+SNIPPETS, SHELL = "manual/test_snippets.py", "manual/test_shell_blocks.py"
+TRAINERS, COMPOSE = "manual/test_trainers_page.py", "compose/test_compose.py"
+HEART = SNIPPETS, "test_the_heart_disease_walk_through"
+BACKUP = "server/federation/test_backup.py", "test_a_restored_run_trains_on"
+LORA = "client/model/test_fine_tuning.py", "test_the_manuals_lora"
+EXTENDING = "manual/test_extending.py", "test_a_correction_and_a_codec"
+HOSTS = COMPOSE, "test_the_recipes_for_separate_hosts"
+BENCHMARK, NOT_CODE = "a benchmark, run to measure the page's figures", "a diagram, or output"
+
+# For each page, in the order of its blocks: the language, a piece of the text, and either the test
+# (its file and the start of its name) or the reason.
+BLOCKS = {
+    "README.md": [
+        ("sh", "make demo", "installs with pip, and runs these tests"),
+        ("python", "localsgd.join", (SNIPPETS, "test_the_training_loops")),
+        ("sh", "localsgd server", (SHELL, "test_the_readmes_coordinator")),
+    ],
+    "architecture.md": 2 * [("text", "", NOT_CODE)],
+    "choosing-h.md": [("sh", "localsgd talk", (SHELL, "test_the_talk"))],
+    "compression.md": [
+        ("sh", "localsgd server", (SHELL, "test_compression")),
+        ("sh", "benchmarks/", BENCHMARK),
+    ],
+    "deploy.md": [
+        ("sh", "localsgd server", (SHELL, "test_three_commands")),
+        ("sh", "localsgd client", (SHELL, "test_three_commands")),
+        ("sh", "cp -a run run-backup", BACKUP),
+        ("sh", "mv run", BACKUP),
+        ("sh", "--tls-certificate", (SHELL, "test_your_own_certificate")),
+        ("sh", "docker compose up", (COMPOSE, "test_")),
+        ("sh", "docker run -d", HOSTS),
+        ("sh", "docker run --rm", HOSTS),
+    ],
+    "evaluation.md": [("python", "def evaluate", (SNIPPETS, "test_evaluation"))],
+    "extending.md": [
+        *3 * [("python", "# common/", EXTENDING), ("diff", "--- common/", EXTENDING)],
+        ("sh", "localsgd simulate", EXTENDING),
+    ],
+    "faults.md": [("sh", "localsgd rollback", (SHELL, "test_going_back_by_hand"))],
+    "fine-tuning.md": [
+        ("python", "localsgd.join", LORA),
+        ("sh", "localsgd export", LORA),
+        ("python", "load_file", LORA),
+    ],
+    "input-files.md": [("sh", "--dry-run", (SHELL, "test_a_dry_run"))],
+    "monitoring.md": [
+        ("sh", "localsgd dashboard", (SHELL, "test_changing_settings_and_reopening")),
+        ("sh", "curl", (SHELL, "test_changing_settings_and_reopening")),
+    ],
+    "performance.md": 3 * [("sh", "benchmarks/", BENCHMARK)],
+    "python-api.md": 3 * [("python", "coordinate", (SNIPPETS, "test_the_coordinator_in_python"))],
+    "settings.md": [("sh", "run.toml", (SHELL, "test_each_way_to_give_a_setting"))],
+    "simulator.md": [
+        ("sh", "localsgd simulate", (SHELL, "test_the_simulators_commands")),
+        *3 * [("python", "", (SNIPPETS, "test_the_simulator"))],
+    ],
+    "trainers.md": [
+        ("python", "localsgd.lightning", (TRAINERS, "test_lightning")),
+        ("python", "localsgd.transformers", (TRAINERS, "test_the_trainer")),
+        ("python", "AveragedModel", (TRAINERS, "test_lightning_and_then_an_average")),
+    ],
+    "your-own-files.md": [
+        ("sh", "grep -v", HEART),
+        ("sh", "--dry-run", HEART),
+        ("sh", "--dir heart", HEART),
+        ("text", "", NOT_CODE),
+        ("sh", "localsgd predict", HEART),
+        ("text", "", NOT_CODE),
+        ("python", "load_model", HEART),
+        ("sh", "--batch-size full", (SHELL, "test_local_gd_on_a_table")),
+    ],
+    "your-own-model.md": 5 * [("python", "localsgd.join", (SNIPPETS, "test_the_training_loops"))],
+}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_block_is_accounted_for(page):
+    fence = r"^[ >]*(`{3,}|~{3,})(.*?)\n(.*?)^[ >]*\1"
+    found = re.findall(fence, page.read_text(encoding="utf-8"), re.M | re.S)
+    listed = BLOCKS.get(page.name, [])
+    assert len(found) == len(listed), "run each block in a test, and list it in BLOCKS"
+    for (_, language, text), (expected, piece, cover) in zip(found, listed, strict=True):
+        assert language == expected and piece in text, text
+        if isinstance(cover, tuple):
+            file, test = cover
+            assert f"\ndef {test}" in (ROOT / "tests" / file).read_text(encoding="utf-8")
