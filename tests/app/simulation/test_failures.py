@@ -103,7 +103,7 @@ def test_a_blow_up_in_the_last_round_is_a_failure_and_ends_the_run(last):
     run.step()
     run.step()
     for _ in range(2):
-        with pytest.raises(RunFailedError, match=r"blew up after round 3 \(the evaluated `loss`"):
+        with pytest.raises(RunFailedError, match=r"blew up after round 3 \(the evaluated loss"):
             run.step()
     assert run.result.failure and len(run.result.points) == 3
 
