@@ -58,7 +58,7 @@ def test_the_best_outlasts_a_restart_and_a_start_on_the_finished_run(tmp_path, k
         for _ in range(2):
             site, best = train(kind, tmp_path, server)
             assert best == first != weights_of(server.model())
-            assert len(list(site.folder.iterdir())) == 2
+            assert len(list(site.folder.glob("*-*"))) == 2
 
 
 @pytest.mark.parametrize("kind", BOTH)
