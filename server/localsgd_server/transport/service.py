@@ -154,7 +154,10 @@ class TrainingService:
             rival.send(pb.ServerMessage(ping=True))
             while connection.stream is rival:
                 if rival.signs_of_life > heard:
-                    raise AccessError(f"another process is already in this run as {name}")
+                    raise AccessError(
+                        f"another process is already in this run as {name}; if that is an "
+                        "earlier `join` of this one, as in a notebook, call its `run.leave()`"
+                    )
                 if time.monotonic() > deadline:
                     return
                 await asyncio.sleep(0.02)
