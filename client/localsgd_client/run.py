@@ -16,7 +16,7 @@ from localsgd_client.connection.link import Patience, parse_config, read_config
 from localsgd_client.training import forms
 from localsgd_client.training.loops import Loops
 from localsgd_client.training.metrics import Evaluate
-from localsgd_client.training.pacer import unwrap_scheduler
+from localsgd_client.training.pace import unwrap_scheduler
 from localsgd_client.training.participant import Participant
 from localsgd_client.training.ranks import ranks_of
 from localsgd_client.training.site import Site
@@ -68,6 +68,11 @@ class Run:
     def total_steps(self) -> int | None:
         """What `step` will be at the end, if H stays; None if rounds are epochs or seconds."""
         return self._schedule.total_steps
+
+    @property
+    def progress(self) -> float:
+        """The share of the run that is done, from 0 to 1, however its rounds are measured."""
+        return 1.0 if self._participant.finished else self._schedule.progress
 
     @property
     def epoch(self) -> int:
@@ -130,15 +135,19 @@ class Run:
         self._participant.load_best()
 
     def leave(self) -> None:
-        """Go before the end, on purpose. No round waits for this client, and its loops stop."""
-        self._participant.close()
+        """Go before the end, on purpose, with the last global weights in the model.
+
+        No round waits for this client, and its loops stop.
+        """
+        self._participant.leave()
 
     def close(self) -> None:
         """End the `with` block by hand. Raise if the run goes on, unless `leave` came first."""
         is_early = self._participant.training
-        self.leave()
+        self._participant.close()
         if is_early:
             raise forms.ended_early(self.round, self.rounds)
+        self._loops.check_ending()
 
     def __enter__(self) -> Self:
         return self
@@ -152,7 +161,7 @@ class Run:
         if error is None:
             self.close()
         else:
-            self.leave()
+            self._participant.close()
 
 
 def join(

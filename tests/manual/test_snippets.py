@@ -51,6 +51,14 @@ def test_the_training_loops(tmp_path, names, snippet):
     assert accuracy(names) > 0.9
 
 
+@pytest.mark.parametrize("length", [{"local_epochs": 2}, {"local_steps": "auto"}])
+def test_the_schedule_fits_rounds_of_any_length(tmp_path, names, length):
+    with ServerThread(tmp_path / "run", insecure=False, clients=1, rounds=30, **length) as server:
+        server.invite("alice")
+        exec(block("docs/your-own-model.md", "python", "run.progress"), names)
+    assert 0 < names["optimizer"].param_groups[0]["lr"] < 0.5 / 30
+
+
 def test_evaluation(tmp_path, names):
     with ServerThread(tmp_path / "run", clients=1, rounds=1, insecure=False) as server:
         server.invite("alice")

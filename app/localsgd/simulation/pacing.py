@@ -22,6 +22,7 @@ class PacedScheduler:
         self._optimizer, self._scheduler = optimizer, problem.scheduler(optimizer)
         self._by_epoch, self._epoch_steps = problem.scheduler_interval == "epoch", epoch_steps
         self._tally, self._bookmark = tally, Bookmark()
+        self._bookmark["steps_per_epoch"] = epoch_steps
         self._schedule = Schedule(tally, Ranks(), lambda: False, self._bookmark)
         self._pacer = Pacer(self._scheduler, [optimizer], self._schedule, self._bookmark, "pace")
         self._steps = 0
@@ -42,7 +43,5 @@ class PacedScheduler:
         ends_pass = self._steps % self._epoch_steps == 0
         if ends_pass or not self._by_epoch:
             self._scheduler.step()
-        if ends_pass:
-            self._bookmark["steps_per_epoch"] = self._epoch_steps
-            if self._schedule.after_pass() is Move.SEND:
-                self.trained = trained_parameters([self._optimizer])
+        if ends_pass and self._schedule.after_pass() is Move.SEND:
+            self.trained = trained_parameters([self._optimizer])

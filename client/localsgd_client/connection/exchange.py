@@ -57,6 +57,11 @@ class Bystander:
     def transfer(self) -> tuple[str, int, int] | None:
         return None
 
+    @property
+    def displaced_model(self) -> Tensor | None:
+        """The last order's global model, if a download has since begun to overwrite it."""
+        return None
+
     def is_interrupted(self) -> bool:
         """Whether the round under way no longer matters."""
         return False
@@ -102,6 +107,10 @@ class Exchange(Bystander):
     @property
     def transfer(self) -> tuple[str, int, int] | None:
         return self._link.transfer
+
+    @property
+    def displaced_model(self) -> Tensor | None:
+        return self._replica.displaced
 
     def is_interrupted(self) -> bool:
         return self._link.interrupted

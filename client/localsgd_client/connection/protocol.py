@@ -232,7 +232,9 @@ class SiteProtocol:
             return self._outcome
         news = self._news.popleft()
         if isinstance(news, pb.Start):
+            assert self._replica
             self._move_work("take")
+            self._replica.displaced = None
             self.interrupted = self._outcome is not None
         return news
 
@@ -294,6 +296,8 @@ class SiteProtocol:
         assert self._replica
         if self.work is WorkPhase.OFFERED:
             self._news.pop()  # The offer is the latest news, as only an answer can be rejected.
+        if self.work is WorkPhase.WORKING:
+            self._replica.set_aside()
         self._move_work("start")
         # If a model was called final, a further request means that it may not be.
         self.interrupted, self.has_final_model = True, False

@@ -19,6 +19,8 @@ class Replica:
         self.data = allocate(framings.snapshot.nbytes)
         self.version = 0
         """What `data` holds whole; 0 while it is being overwritten."""
+        self.displaced: torch.Tensor | None = None
+        """The model that the site is working from, if a download has taken its place in `data`."""
         self.seconds = 0.0
         """How long the last download took."""
         self._bytes = bytes_of(self.data)
@@ -42,6 +44,10 @@ class Replica:
         if self._start and self._framing:
             join.partial_version, join.partial_chunks = self._start.version, self._chunks
             join.partial_patch = self._start.transfer == pb.Start.PATCH
+
+    def set_aside(self) -> None:
+        """Copy the model, before a download that comes while the site may still go back to it."""
+        self.displaced = self.data[: self.framings.layout.nbytes].clone()
 
     def begin(self, start: pb.Start) -> None:
         """Prepare for the chunks that follow `start`."""

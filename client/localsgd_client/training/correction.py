@@ -57,12 +57,16 @@ class GradientTerm:
         self._adding, self._proximal, self._summing = vector is not None, proximal, sum_gradients
         if sum_gradients and not self._sum_parts:
             self._make_sums()
-        self._sum.zero_()
-        self._summed = dict.fromkeys(self._by_optimizer, 0)
+        self.forget_gradients()
         for batch in self._batches:
             if batch.terms[0] is not self._term_parts[batch.places[0]]:
                 for term, place in zip(batch.terms, batch.places, strict=True):
                     term.copy_(self._term_parts[place])
+
+    def forget_gradients(self) -> None:
+        self._sum.zero_()
+        self._summed = dict.fromkeys(self._by_optimizer, 0)
+        for batch in self._batches:
             if batch.sums and not batch.sums[0].is_cpu:
                 torch._foreach_zero_(batch.sums)
 

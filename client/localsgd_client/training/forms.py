@@ -56,3 +56,26 @@ def steps_unseen(turns: int, unit: str) -> SettingsError:
 
 def ran_on_after_leaving() -> SettingsError:
     return SettingsError("`run.finished` stays false after `run.leave()`; `break` out of the loop")
+
+
+def schedule_stood_still() -> SettingsError:
+    return SettingsError(
+        "the schedule moved only after the run had finished, so every step was taken at its first "
+        "rate. `run.batches` lasts for the whole run, not for one epoch. Write" + _BOTH_FORMS
+    )
+
+
+def scheduler_lost(kind: str, step: int) -> SettingsError:
+    return SettingsError(
+        f"this site has jumped to step {step:,} of the run, and where its {kind} should stand is "
+        "unknown, because the loop steps it neither at every step nor once in every epoch. Put "
+        "any condition into the schedule, with SequentialLR or LambdaLR, and start the site again "
+        f"with a loop that always steps it:{_BOTH_FORMS}"
+    )
+
+
+def schedulers_not_given(kinds: list[str], step: int) -> SettingsError:
+    return SettingsError(
+        f"this site has jumped to step {step:,} of the run, but its {' and '.join(kinds)} have "
+        "not, so its learning rate is not the run's. Give them to `join` as `scheduler=[...]`"
+    )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from localsgd_client.model.tensors import Entry
+from localsgd_client.training.master_weights import master_keys, masters_following, refresh_masters
 from localsgd_client.training.optimizers import held_parameters
 from localsgd_common.errors import ModelError, StorageError
 
@@ -80,9 +81,10 @@ class LocalState:
         return state
 
     def restore(self, state: Mapping[str, Any]) -> None:
+        with masters_following(self.optimizers):
+            self.load_private(state["private"])
         if "optimizers" in state:
             self._restore_optimizers(state["optimizers"])
-        self.load_private(state["private"])
         self._marks = state.get("marks", {})
 
     def _restore_optimizers(self, states: list[dict[str, Any]]) -> None:
@@ -94,6 +96,7 @@ class LocalState:
             )
         for optimizer, saved in zip(self.optimizers, states, strict=True):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": saved["state"]})
+            refresh_masters(optimizer, saved.get("masters", ()))
             for group, changed in zip(
                 optimizer.param_groups, saved.get("groups", ()), strict=False
             ):
@@ -127,8 +130,8 @@ def _optimizer_state(optimizer: Optimizer, first_groups: list[dict[str, Any]]) -
         for group, first in zip(optimizer.param_groups, first_groups, strict=False)
     ]
     kind, shapes = _identity(optimizer)
-    state = optimizer.state_dict()["state"]
-    return {"kind": kind, "shapes": shapes, "state": state, "groups": groups}
+    state, masters = optimizer.state_dict()["state"], master_keys(optimizer)
+    return {"kind": kind, "shapes": shapes, "state": state, "groups": groups, "masters": masters}
 
 
 def _reset(optimizer: Optimizer) -> None:

@@ -1,5 +1,6 @@
 """One round from a client's side: take the global model, let the user's loop step, and answer."""
 
+import atexit
 import contextlib
 import logging
 import signal
@@ -18,6 +19,7 @@ from localsgd_client.model.weights import Weights
 from localsgd_client.training import forms
 from localsgd_client.training.bookmark import Bookmark
 from localsgd_client.training.keeper import Keeper
+from localsgd_client.training.master_weights import masters_following
 from localsgd_client.training.metrics import Evaluate, MetricLog, mean_of, read_metrics, show_model
 from localsgd_client.training.optimizers import (
     check_optimizers,
@@ -71,6 +73,9 @@ class Participant:
         self.finished = False
         self.sees_passes = False
         """A loop has begun that will call `after_pass`."""
+        self.in_loop = False
+        """Such a loop is under way."""
+        self.before_send: Callable[[], None] = lambda: None
         self.is_paced = False
         """A trainer calls `after_step` between its batches, so no round ends inside a step."""
         self.best_round: int | None = None
@@ -85,7 +90,7 @@ class Participant:
         self._has_joined = False
         """`join` has returned, so `on_model` can refer to the run."""
         self._pass_began = 0
-        self._loop_has_ended = False
+        self._loop_has_ended = self._has_warned_of_steps = False
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(_unwinding_on_sigterm())
         self._cleanup.callback(ranks.close)
@@ -114,6 +119,7 @@ class Participant:
         join.evaluates = site.evaluate is not None
         self.exchange.join(join)
         self.training = True
+        atexit.register(self._report_early_exit)
         self._await_round()
         self._has_joined = True
 
@@ -131,9 +137,20 @@ class Participant:
         self._pass_began = self.steps.taken
         self._make(self.schedule.after_pass())
 
-    def end_loop(self) -> None:
+    def start_over(self) -> None:
+        """Drop the round's first pass, which has served to measure an epoch, and begin again."""
+        self._pass_began = self.steps.taken
+        self.log.take()
+        with masters_following(self.optimizers):
+            self._load_last_model()
+            self.keeper.undo_private_steps()
+        self.schedule.own_passes += 1
+        self.schedule.begin(self.schedule.plan, self.schedule.counted_steps)
+        self.steps.start_over()
+
+    def end_loop(self, again: bool = False) -> None:
         """Undo what the loop did after the run had finished. The model is then the script's."""
-        if self.finished and not self._loop_has_ended:
+        if self.finished and (again or not self._loop_has_ended):
             self._load_final_weights()
             self._loop_has_ended = True
 
@@ -143,9 +160,37 @@ class Participant:
         self.end_loop()
         self.keeper.load_best(self.best_round)
 
+    def leave(self) -> None:
+        """Close, and undo the steps of the round under way, which will never be averaged."""
+        was_training = self.training
+        self.close()
+        if was_training:
+            with contextlib.suppress(ModelError), masters_following(self.optimizers):
+                self._load_last_model()
+
     def close(self) -> None:
-        self.training = False
+        self._stop_training()
         self._cleanup.close()
+
+    def _stop_training(self) -> None:
+        self.training = False
+        atexit.unregister(self._report_early_exit)
+
+    def _report_early_exit(self) -> None:
+        """A script without `with` has nobody to raise for it."""
+        plan = self.schedule.plan
+        logger.error("%s", forms.ended_early(plan.round - 1, plan.rounds))
+
+    def _end_unseen_loop(self) -> None:
+        """The block has ended, and the script has not looked at `finished` since its last step."""
+        if self.finished and not self._loop_has_ended:
+            pairs = zip(self._weights.parameters(), self._weights.layout.parameters, strict=True)
+            if not all(torch.equal(each.cpu(), slot.view(self._data)) for each, slot in pairs):
+                logger.warning(
+                    "changes to the model since the run's last step are undone; to keep them, "
+                    "make them after the `with` block, or after reading `run.finished`"
+                )
+            self.end_loop()
 
     def _lead(self, work: Callable[[Exchange], Result]) -> Result:
         """Do `work` on the first rank, and return its result on all."""
@@ -163,7 +208,7 @@ class Participant:
             self.steps, self._ranks, self.exchange.is_interrupted, self.bookmark
         )
         self._cleanup.callback(self.steps.remove)
-        self._cleanup.callback(self.end_loop)
+        self._cleanup.callback(self._end_unseen_loop)
         return self._weights.layout.message, site.examples
 
     # Each round
@@ -178,8 +223,11 @@ class Participant:
             self.log.take()
         if self.finished:
             # The rest of an epoch is no mistake, since only the script can end its own loader.
-            if self.steps.calls == 1 and (self._loop_has_ended or not self.sees_passes):
+            is_late = not self.in_loop and (self._loop_has_ended or not self.sees_passes)
+            if is_late and not self._has_warned_of_steps:
+                self._has_warned_of_steps = True
                 logger.warning("training has finished; steps are undone until the run is closed")
+            self._loop_has_ended = False
             self._load_final_weights()
             return
         if self.schedule.counts_passes:
@@ -202,6 +250,7 @@ class Participant:
             self._await_round()
 
     def _send(self) -> None:
+        self.before_send()
         logged = self._ranks.each(self._capture)
         report, steps = self.exchange.report, self.steps
         steps.describe(report)
@@ -221,7 +270,8 @@ class Participant:
             order = self._lead(Exchange.next_order)
             self.best_round = order.best_round
             if order.plan is None:
-                self.training, self.finished = False, True
+                self._stop_training()
+                self.finished = True
                 return
             self._merge(order.plan, order)
             if order.plan.task == pb.Plan.TRAIN:
@@ -232,8 +282,9 @@ class Participant:
         """Take the global model, show it to the user's functions, and get ready to step."""
         model_bytes = self._data[: self._weights.layout.nbytes]
         self._ranks.broadcast(model_bytes)
-        self._weights.load(self._data)
-        self._log_is_spoiled |= self.keeper.take_model(plan, order, model_bytes)
+        with masters_following(self.optimizers):
+            self._weights.load(self._data)
+            self._log_is_spoiled |= self.keeper.take_model(plan, order, model_bytes)
         self._sums_gradients = order.wants_mean_gradient and self._ranks.leads
         self.schedule.begin(plan, order.counted_steps)
         self.steps.begin(self._term_vector(order), order.proximal, self._sums_gradients)
@@ -275,6 +326,12 @@ class Participant:
         # A function that called `model.train()` has moved the BatchNorm statistics.
         self._weights.load(self._data)
         return result
+
+    def _load_last_model(self) -> None:
+        self._weights.load(self._data)
+        # Checked afterwards, because a download may begin at any moment.
+        if (earlier := self.exchange.displaced_model) is not None:
+            self._weights.load(earlier)
 
     def _load_final_weights(self) -> None:
         with contextlib.suppress(ModelError):  # The user has made another model of it.

@@ -51,14 +51,21 @@ class Schedule:
         self.counts_passes = bool(plan.local_epochs) and not plan.seconds
         self.counted_steps = counted_steps
         """The steps in this site's updates that have counted."""
-        self.steps_before = max(plan.steps_before, counted_steps)
+        self.steps_before = self._count_steps_before()
         """With those of the rounds that the site missed, so that all sites share one schedule."""
-        length = self._bookmark["steps_per_epoch"]
-        if plan.epochs_before * length - self.steps_before > length / 2:
-            self.steps_before = round(plan.epochs_before * length)
         self.passes = 0
         """The passes over the data that have ended in this round."""
         self.start_clock()
+
+    def _count_steps_before(self) -> int:
+        counted, length = max(self.plan.steps_before, self.counted_steps), self.epoch_steps
+        expected = self.plan.epochs_before * length
+        return round(expected) if expected - counted > length / 2 else counted
+
+    def recount(self) -> None:
+        """Count the missed steps again, now that more is known of an epoch's length."""
+        before, self.steps_before = self.steps_before, self._count_steps_before()
+        self.jumps += self.steps_before != before
 
     def start_clock(self) -> None:
         self._began = time.monotonic()
@@ -71,17 +78,41 @@ class Schedule:
     def step(self) -> int:
         return self.steps_before + self._steps.at_most
 
+    def settled_step(self) -> int:
+        """Return `step` without any that a gradient scaler skipped. This may wait for a GPU."""
+        return self.steps_before + self._steps.settle()
+
+    @property
+    def epoch_steps(self) -> float:
+        """The steps in a pass over this site's data; 0 until that is known."""
+        return float(self._bookmark["steps_per_epoch"])
+
+    @property
+    def lacks_missed_steps(self) -> bool:
+        """Whether epochs went by before this site's first, and `step` cannot count them yet."""
+        return self.plan.epochs_before > 0 and not (self.steps_before or self.epoch_steps)
+
+    @property
+    def progress(self) -> float:
+        plan, steps, within = self.plan, self._steps.at_most, 0.0
+        if self.counts_passes:
+            passes = steps / self.epoch_steps if self.epoch_steps else self.passes
+            within = passes / plan.local_epochs
+        elif steps and not plan.seconds:  # The ranks' clocks differ, and their rates must not.
+            within = steps / plan.local_steps
+        return min((plan.round - 1 + min(within, 1)) / plan.rounds, 1.0)
+
     @property
     def knows_epoch(self) -> bool:
         """Whether `epoch` is right even after a jump."""
-        return self.counts_passes or self._bookmark["steps_per_epoch"] > 0
+        return self.counts_passes or self.epoch_steps > 0
 
     @property
     def epoch(self) -> int:
         if self.counts_passes:
             return self.plan.epochs_before + self.passes
         if self.jumps and self.knows_epoch:
-            return int(self.step / self._bookmark["steps_per_epoch"] + 1e-9)
+            return int(self.step / self.epoch_steps + 1e-9)
         return self.own_passes
 
     @property

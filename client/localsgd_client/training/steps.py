@@ -59,6 +59,12 @@ class Steps(Tally):
                 # It would take the jump to the average for curvature of the loss.
                 optimizer.state.clear()
 
+    def start_over(self) -> None:
+        """Forget the round's steps, and keep its term."""
+        self.reset()
+        if self._correction:
+            self._correction.forget_gradients()
+
     def mean_gradient(self) -> Tensor:
         assert self._correction is not None
         return self._correction.mean_gradient()

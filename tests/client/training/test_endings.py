@@ -1,12 +1,14 @@
 """Loops that cannot end as their authors expect raise, and those that can are left alone."""
 
+import subprocess
+import sys
 from itertools import count, islice
 
 import pytest
 import torch
 
 import localsgd
-from harness import ServerThread
+from harness import ServerThread, in_thread, wait_for
 from localsgd_client.training import participant, stall
 
 
@@ -158,12 +160,135 @@ def test_local_epochs_refuses_an_endless_loader(join, script, monkeypatch):
             script.step()
 
 
-def test_weights_that_a_script_loads_after_its_loop_are_kept(join, script):
-    with join() as run:
-        for _ in run.batches([0]):
+def exhausted(run, script):
+    for _ in run.batches([0]):
+        script.step()
+
+
+def polled(run, script):
+    while not run.finished:
+        for _ in range(5):
             script.step()
+
+
+def broken_out_of(run, script):
+    for _ in run.epochs():
+        for _ in range(5):
+            script.step()
+        if run.round == run.rounds:
+            break
+
+
+@pytest.mark.parametrize("loop", [exhausted, polled, broken_out_of])
+def test_weights_that_a_script_loads_after_its_loop_are_kept(join, script, loop):
+    with join() as run:
+        loop(run, script)
         script.model.load_state_dict({"weight": torch.ones(1, 2), "bias": torch.ones(1)})
     assert script.model.bias == 1
+
+
+def test_asking_whether_it_has_finished_does_not_keep_the_rest_of_an_epoch(join, script, caplog):
+    seen = []
+    with join(on_model=lambda model: seen.append(model.bias.item())) as run:
+        for _ in run.epochs():
+            for _ in range(5):
+                script.step()
+                script.model.bias.data += run.finished
+    assert script.model.bias.item() == seen[-1]
+    assert "undone" not in caplog.text
+
+
+def test_changes_after_a_loop_whose_end_is_unseen_are_not_undone_in_silence(join, script, caplog):
+    with join() as run:
+        for _ in range(run.total_steps):
+            script.step()
+        script.model.bias.data.fill_(1)
+    assert script.model.bias != 1
+    assert "after reading `run.finished`" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["given", "not given", "by hand"])
+def test_a_schedule_that_moves_only_after_the_run_raises(join, script, kind):
+    if kind != "by hand":
+        scheduler = torch.optim.lr_scheduler.StepLR(script.optimizer, 3)
+    with pytest.raises(localsgd.SettingsError, match=r"(?s)first rate.*run.epochs"), join() as run:
+        if kind == "given":
+            run.keep_in_step(scheduler)
+        while not run.finished:
+            exhausted(run, script)
+            if kind == "by hand":
+                script.optimizer.param_groups[0]["lr"] /= 2
+            else:
+                scheduler.step()
+
+
+def test_a_run_that_is_shorter_than_an_epoch_may_step_its_scheduler_afterwards(join, script):
+    scheduler = torch.optim.lr_scheduler.StepLR(script.optimizer, 1)
+    with join() as run:
+        while not run.finished:
+            for _ in run.batches(range(100)):
+                script.step()
+            scheduler.step()
+    assert run.step == 12
+
+
+def test_a_validation_pass_gets_its_batches_in_the_last_epoch_too(join, script):
+    lengths = []
+    with join() as run:
+        for _ in run.epochs():
+            for _ in run.batches(range(5)):
+                script.step()
+            lengths.append(len(list(run.batches("abc"))))
+    assert lengths == [3, 3, 3]
+
+
+def test_leaving_gives_the_last_global_weights(join, script):
+    seen = []
+    with join(on_model=lambda model: seen.append(model.bias.item())) as run:
+        for _ in range(6):
+            script.step()
+        assert script.model.bias.item() != seen[-1]
+        run.leave()
+    assert script.model.bias.item() == seen[-1]
+
+
+def test_leaving_is_not_spoilt_by_a_download_that_has_begun(tmp_path, script):
+    def other(server):
+        own = Script()
+        with server.join("b", own.model, own.optimizer) as run:
+            exhausted(run, own)
+
+    settings = {"clients": 2, "min_clients": 1, "rounds": 2, "round_timeout": 0.5}
+    with ServerThread(tmp_path / "run", local_steps=4, **settings) as server:
+        done = in_thread(other, server)
+        with server.join("a", script.model, script.optimizer) as run:
+            first = script.model.bias.item()
+            script.step()
+            exchange = run._participant.exchange
+            wait_for(lambda: exchange.is_interrupted() and not run.transfer, "a newer model")
+            run.leave()
+        done.result()
+    assert script.model.bias.item() == first
+
+
+WITHOUT_WITH = """
+import sys, torch, localsgd
+for steps in (4, 1):
+    model = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    run = localsgd.join(sys.argv[1], model, optimizer, examples=1, name="a", insecure=True)
+    for _ in range(steps):
+        optimizer.step()
+    if steps == 4:
+        run.leave()
+"""
+
+
+def test_a_script_without_with_reports_an_early_end_unless_it_left(tmp_path):
+    with ServerThread(tmp_path / "run", clients=1, rounds=3, local_steps=2) as server:
+        command = [sys.executable, "-c", WITHOUT_WITH, server.address]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert done.stderr.count("training stopped after round 2 of 3") == 1
 
 
 def test_the_public_names_are_listed():

@@ -75,7 +75,6 @@ def test_the_final_weights_outlast_a_loop_that_runs_on(server, caplog):
     with server.join("alice", learner.model, learner.optimizer) as run:
         for _ in range(10):
             learner.step()
-        assert run.finished
         assert_same(learner.model.state_dict(), server.model(), 0)
         learner.loss(learner.batch())  # This moves the BatchNorm statistics.
     assert_same(learner.model.state_dict(), server.model(), 0)

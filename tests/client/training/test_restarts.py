@@ -93,6 +93,15 @@ class Script:
                     self.step((epoch, batch))
                 scheduler.step()
 
+    def with_validation(self, server):
+        with self.join(server) as run:
+            for _ in run.epochs():
+                assert list(run.batches("ab")) == ["a", "b"]
+                for batch in zip(run.batches(range(BATCHES)), run.batches("abcdefg"), strict=True):
+                    self.optimizer.param_groups[0]["lr"] = 1 - run.progress
+                    self.step(batch)
+                assert list(run.batches("abc")) == ["a", "b", "c"]
+
     def one_cycle_in_epochs(self, server):
         with self.join(server) as run:
             total = run.total_steps or run.total_epochs * BATCHES
@@ -149,6 +158,7 @@ FORMS = [
         )
     ),
     (Script.on_plateau, "epochs"),
+    (Script.with_validation, "steps"),
 ]
 
 
