@@ -227,7 +227,8 @@ class Participant:
             if is_late and not self._has_warned_of_steps:
                 self._has_warned_of_steps = True
                 logger.warning("training has finished; steps are undone until the run is closed")
-            self._loop_has_ended = False
+            if self.in_loop or not self.sees_passes:  # It has gone on after reading `finished`.
+                self._loop_has_ended = False
             self._load_final_weights()
             return
         if self.schedule.counts_passes:
