@@ -59,7 +59,7 @@ def played(tmp_path_factory):
 
     def stop(servers):
         server = servers["stopped"]
-        wait_for(lambda: server.call(lambda view: view.coordinator.machine.round))
+        wait_for(lambda: server.call(lambda view: view.coordinator.learner is not None))
         server.call(lambda view: view.coordinator.stop("enough"))
 
     return play(folder, scenarios, Momentum, stop)
