@@ -109,7 +109,9 @@ def _facts(status: Status) -> dict[str, str | None]:
         by_metric = f", by {status.metric}" if status.metric else ""
         facts["best round"] = f"{status.best_round}{by_metric}"
     if status.complete_round not in (None, status.round):
-        facts["every site"] = f"last in round {status.complete_round}"
+        facts["every site"] = (
+            f"last in round {status.complete_round}" if status.complete_round else "in no round"
+        )
     facts["kept rounds"] = ", ".join(map(str, status.kept_rounds))
     if status.rollbacks:
         facts["rollbacks"] = str(status.rollbacks)

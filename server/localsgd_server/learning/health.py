@@ -26,8 +26,8 @@ LOSS_GROWTH, LOSS_ALONE = 10.0, 100.0
 # A loss that began near zero can rise by any factor and still be a good one.
 HIGH_LOSS = 10.0
 OUTER_GROWTH = 100.0
-# Factors by which round 1 may outdo the model and round 2, if `loss` has not halved or is unknown.
-LEAP, BLIND_LEAP = 100.0, 1e4
+# Factors by which the update of round 1 may exceed the model, and that of round 2.
+OVER_MODEL, OVER_NEXT = 100.0, 1e4
 # An update below this share of the model's length is calm, however it compares with the first.
 SMALL = 0.1
 LOWER_IS_BETTER = re.compile(
@@ -121,11 +121,11 @@ class Health(BaseModel):
     def _check_first_round(self, second: float, loss: float | None) -> None:
         """Round 1 had nothing to be compared with. A leap that nothing follows was an accident.
 
-        A regression on large numbers leaps too, but its loss then falls.
+        A regression on large numbers leaps too, but its loss then falls, or is small.
         """
-        leap, factor = self.first.value, BLIND_LEAP if loss is None else LEAP
-        is_alone = leap > LEAP * max(self.first_length, 1) and leap > factor * second
-        if is_alone and (loss is None or loss > (self.first_loss or 0) / 2):
+        leap = self.first.value
+        fits = loss is not None and loss < max((self.first_loss or 0) / 2, leap / 10)
+        if leap > max(OVER_MODEL * self.first_length, OVER_MODEL, OVER_NEXT * second) and not fits:
             raise BlownUpError(
                 f"round 1 moved the weights by {leap:.3g}, and round 2 by {second:.3g}"
             )

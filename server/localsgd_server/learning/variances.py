@@ -15,8 +15,11 @@ from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import BUFFER
 from localsgd_server.learning.updates import Update
 
-# A site is wild if a layer's mean variance is this many times its peers', or the model's own.
-FACTOR = 100.0
+# A site is wild if a layer's mean variance is this many times its peers'. Unscaled columns have
+# given honest sites a few hundred.
+FACTOR = 1000.0
+# Or this many times, if it has also jumped that far above the model's own.
+SUDDEN_FACTOR = 100.0
 # It must also have grown, since a site with few steps lags while variances fall from their first 1.
 GROWTH = 3.0
 
@@ -58,16 +61,15 @@ class Variances:
         for place, layer in (means > GROWTH * before).nonzero().tolist():
             others = means[:, layer].tolist()
             own = others.pop(place)
-            usual = {
-                "the other sites'": statistics.median_high(others or [0.0]),
-                "the model's": float(before[layer]) * is_trained,
-            }
-            for whose, level in usual.items():
-                if 0 < FACTOR * level < own and updates[place].name not in wild:
-                    wild[updates[place].name] = (
-                        f"wild: its `{self.names[layer]}` is {own / level:,.3g} times {whose}; "
-                        "check its data for a bad cell or other units"
-                    )
+            known = float(before[layer]) * is_trained
+            usual = statistics.median_high(others) if others else known
+            is_sudden = bool(others) and 0 < SUDDEN_FACTOR * known < own
+            if 0 < (SUDDEN_FACTOR if is_sudden else FACTOR) * usual < own:
+                whose = "the other sites'" if others else "the model's"
+                wild[updates[place].name] = (
+                    f"wild: its `{self.names[layer]}` is {own / usual:,.3g} times {whose}; check "
+                    "its data for a bad cell or other units"
+                )
         return wild
 
     def _means_of(self, update: Update) -> Tensor:

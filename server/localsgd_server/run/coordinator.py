@@ -271,7 +271,7 @@ class Coordinator:
         assert self.learner is not None
         memory, attendance = self.learner.memory, self.machine.roster.state()
         round, crowned = memory.round, self.results.scoreboard.crowned
-        pinned = (memory.health.sound_round, attendance.complete_round, *crowned)
+        pinned = (memory.health.sound_round, attendance.fullest_round, *crowned)
         state = self.learner.state() | {"version": publication.version, "record": record}
         heavy = len(publication.model.published) > THREAD_ABOVE_BYTES // 8
         # Sites join while a thread writes.
@@ -335,7 +335,7 @@ class Coordinator:
             account = give_account(roster, self.committed, untrained, confirmed)
             roster.confirm(set(confirmed).difference(account.absent))
             reason = ending.reason if ending else f"trained for {self.committed} rounds"
-            reason = await results.explain(reason, account, roster.attendance.complete_round)
+            reason = await results.explain(reason, account, roster.attendance)
             ending = self._ending(reason)
             ending.delivered, ending.absent = True, account.absent
             ending.incomplete = bool(account.remarks)

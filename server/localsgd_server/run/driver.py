@@ -1,6 +1,7 @@
 """Keeps one run going in a process: the coordinator's loop, and the chores beside it."""
 
 import asyncio
+import json
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -24,7 +25,8 @@ class RunDriver:
         self.status = view.status()
         self._coordinator = view.coordinator
         self._folder = view.coordinator.folder
-        self._had_finished = self._folder.progress.delivered
+        shown = json.loads(self._folder.history.document("status") or "{}").get("state")
+        self._had_finished = self._folder.progress.delivered and shown == "finished"
 
     def read_status(self) -> Status:
         """Return a status at most a quarter of a second old. Any thread may call this."""

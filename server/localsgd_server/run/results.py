@@ -8,6 +8,7 @@ from torch import Tensor
 from localsgd_common.status import Evaluation
 from localsgd_server.run.account import Account
 from localsgd_server.run.evaluation import Scoreboard
+from localsgd_server.run.roster import Attendance
 from localsgd_server.run.round import some
 from localsgd_server.storage import models
 from localsgd_server.storage.figures import Figures
@@ -46,11 +47,11 @@ class Results:
             await self._copy_round(among_kept.best_round, models.BEST_MODEL)
             self._replay(evaluations)
 
-    async def _copy_round(self, round: int, name: str) -> None:
+    async def _copy_round(self, round: int, name: str, newer: Collection[str] = ()) -> None:
         read = partial(models.read_round, self._folder.directory, round)
         stored = await self._recorder.persist(name, read, in_thread=True)
         provenance = stored.provenance
-        await self.write_model(name, stored.weights, provenance.round, provenance.absent)
+        await self.write_model(name, stored.weights, provenance.round, {*provenance.absent, *newer})
 
     async def enter(self, evaluation: Evaluation) -> bool:
         """Record an evaluation. Return whether its model should now be kept as the best."""
@@ -77,11 +78,13 @@ class Results:
         write = partial(models.write_model, self._folder.directory / name, weights, provenance)
         await self._recorder.persist(name, write, in_thread=True)
 
-    async def explain(self, reason: str, account: Account, complete_round: int) -> str:
+    async def explain(self, reason: str, account: Account, attendance: Attendance) -> str:
         """Return the whole reason for the ending, and keep the last model that had every site."""
         remarks, folder = list(account.remarks), self._folder
-        kept = [round for round in folder.checkpoints.rounds() if 0 < round <= complete_round]
-        if account.absent and kept and complete_round < folder.history.last_round():
-            await self._copy_round(kept[-1], models.COMPLETE_MODEL)
-            remarks.append(f"{models.COMPLETE_MODEL} is round {kept[-1]}, which had every site")
+        round, newer = attendance.fullest_round, attendance.newer
+        is_kept = 0 < round < folder.history.last_round() and round in folder.checkpoints.rounds()
+        if is_kept and not newer.issuperset(account.absent):
+            await self._copy_round(round, models.COMPLETE_MODEL, newer)
+            had = f"every site but {some(newer)}" if newer else "every site"
+            remarks.append(f"{models.COMPLETE_MODEL} is round {round}, which had {had}")
         return "; ".join([reason, *remarks])

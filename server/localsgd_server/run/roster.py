@@ -34,6 +34,7 @@ class Member:
     """How long its last round of training took."""
     examples: int = 0
     device: str = ""
+    evaluates: bool = False
     admitted: bool = False
     """The run has begun with it, or taken it in since."""
     is_new: bool = False
@@ -64,8 +65,16 @@ class Attendance(BaseModel):
     missed: dict[str, int] = {}
     """How many rounds in all have gone without each site."""
     evaluators: set[str] = set()
-    complete_round: int = 0
-    """The last round that had every site."""
+    members: set[str] = set()
+    fullest_round: int = 0
+    """The last round that had every site that the run then knew of."""
+    newer: set[str] = set()
+    """The sites that it has learnt of since."""
+
+    @property
+    def complete_round(self) -> int:
+        """The last round that had every site, or 0."""
+        return 0 if self.newer else self.fullest_round
 
 
 class Roster:
@@ -97,7 +106,11 @@ class Roster:
 
     def describe(self, name: str, examples: int, device: str, evaluates: bool) -> None:
         self.sites[name].examples, self.sites[name].device = examples, device
-        (self.attendance.evaluators.add if evaluates else self.attendance.evaluators.discard)(name)
+        self.sites[name].evaluates = evaluates
+        if not evaluates:
+            self.attendance.evaluators.discard(name)
+        elif not self.attendance.rounds:  # Scores need a later one only once it has trained.
+            self.attendance.evaluators.add(name)
 
     def lose(self, name: str, now: float) -> None:
         if (site := self.sites[name]).presence == "connected":
@@ -129,7 +142,7 @@ class Roster:
 
     def _count_as_missed(self, name: str) -> None:
         """The run has a site that it did not know of, so none of its rounds had every site."""
-        self.attendance.complete_round = 0
+        self.attendance.newer.add(name)
         if self.attendance.rounds:
             self.attendance.missed[name] = self.attendance.rounds
 
@@ -196,6 +209,8 @@ class Roster:
         for name, site in self.sites.items():
             before, is_new, site.is_new = account.absent.pop(name, None), site.is_new, False
             if name in counted:
+                if site.evaluates:
+                    account.evaluators.add(name)
                 continue
             since = before.since if before else round
             if name in turnout.rejected:
@@ -214,7 +229,7 @@ class Roster:
             account.absent[name] = absence
             account.missed[name] = account.missed.get(name, 0) + 1
         if not account.absent and not lacks_newcomer:
-            account.complete_round = round
+            account.fullest_round, account.newer = round, set()
 
     def confirm(self, names: Collection[str]) -> None:
         """These sites have the final model, and have been part of the run up to its end."""
@@ -222,7 +237,7 @@ class Roster:
             site.finished = name in names
 
     def state(self) -> Attendance:
-        self.attendance.expected = self.expected()
+        self.attendance.expected, self.attendance.members = self.expected(), set(self.sites)
         return self.attendance
 
     def restore(self, attendance: Attendance, shown: Iterable[ClientStatus]) -> None:
@@ -235,6 +250,8 @@ class Roster:
             self.sites.setdefault(each.name, site)
         for name in (*attendance.expected, *attendance.absent):
             self.sites.setdefault(name, Member("lost", admitted=True))
+        for name in self.sites.keys() - attendance.members:  # It came after this round.
+            self._count_as_missed(name)
 
     def expect_back(self, until: float, seconds: dict[str, float]) -> None:
         """Wait for the sites that the saved round expected. `seconds` are their last times."""

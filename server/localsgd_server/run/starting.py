@@ -90,6 +90,10 @@ def resume(
             "storage", None, f"the checkpoint of round {recorded} is damaged; using round {round}"
         )
         folder.reopen(round)
+    elif recorded < round - 1:
+        lacking = f"rounds {recorded + 1} to {round - 1}"
+        recorder.note("storage", None, f"history.db is older than the model, and lacks {lacking}")
+        models.set_results_aside(folder.directory, recorded)  # Their scores are gone.
     checkpoints.discard_after(round)
     framings = framings_for(layout, folder.settings)
     upgrade_checkpoint(round, state, framings, history)

@@ -52,7 +52,8 @@ def upgrade_checkpoint(round: int, state: State, framings: Framings, history: Hi
         "rounds": round,
         "expected": expected,
         "absent": absent,
-        "complete_round": complete_round,
+        "members": [*counted, *expected],
+        "fullest_round": complete_round,
     }
     state["record"] = state["record"] and json.loads(state["record"])
     # `auto` under a robust aggregate had no room for control variates.

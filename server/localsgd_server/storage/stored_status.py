@@ -14,6 +14,10 @@ from localsgd_server.storage.figures import Figures
 from localsgd_server.storage.history import History
 
 NOT_RUNNING = "the coordinator is not running; start it again to resume"
+_COUNTED_ROUNDS = """
+SELECT json_extract(site.value, '$.name'), max(round), count(*)
+FROM rounds, json_each(rounds.json, '$.clients') AS site GROUP BY 1
+"""
 
 
 def read_status(directory: Path) -> Status:
@@ -83,11 +87,13 @@ def _wind_back(status: Status, round: int, history: History) -> None:
     status.rollbacks = json.loads(history.document("rollbacks") or "0")
     status.metrics, status.coverage, status.in_force, status.decision = {}, {}, [], None
     status.kept_rounds = [kept for kept in status.kept_rounds if kept <= round]
-    status.complete_round = min(status.complete_round or 0, round)
+    status.complete_round = None
     if (status.best_round or 0) > round:
         status.best_round = None
+    counted = {name: rest for name, *rest in history.database.execute(_COUNTED_ROUNDS)}
     for client in status.clients:
-        client.state, client.last_round = "lost", min(client.last_round, round)
+        client.last_round, count = counted.get(client.name, (0, 0))
+        client.state, client.rounds_missed = "lost", min(client.rounds_missed, round - count)
 
 
 def _mark_stopped(status: Status, history: History) -> None:

@@ -85,6 +85,30 @@ def test_a_regression_on_large_numbers_is_left_alone(tmp_path, logged, scale, wa
     assert status["reason"] == "trained for 12 rounds" and not status["rejected"]
 
 
+def test_a_regression_that_converges_in_round_one_and_logs_once_a_round_is_left_alone(tmp_path):
+    def steps(run, index, model, optimizer, dice):
+        optimizer.param_groups[0]["lr"] = 0.25
+        x = torch.randn(4000, 1, generator=dice)
+        loss = (model(x) - 1013 - torch.randn(4000, 1, generator=dice)).square().mean()
+        if run.step % 20 == 19:
+            run.log(loss=loss)
+        return loss
+
+    assert run(tmp_path, steps, lambda: nn.Linear(1, 1))["reason"] == "trained for 12 rounds"
+
+
+@pytest.mark.parametrize(
+    "scale", [lambda run, site: 1 + 15 * (site == 2), lambda run, _: 1 + 30 * (run.round > 4)]
+)
+def test_variances_that_differ_by_site_or_rise_everywhere_are_left_alone(tmp_path, scale):
+    def steps(run, index, model, optimizer, dice):
+        x, y = draw(range(6), 32, dice)
+        return nn.functional.cross_entropy(model(x * scale(run, index)), y)
+
+    status = run(tmp_path, steps, lambda: nn.Sequential(nn.BatchNorm1d(10), nn.Linear(10, 6)))
+    assert status["reason"] == "trained for 12 rounds" and not status["rejected"]
+
+
 def test_updates_that_grew_honestly_do_not_pull_a_rollback_to_the_start(tmp_path):
     honest = classify(lambda *_: False, 0)
 

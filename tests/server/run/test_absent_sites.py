@@ -7,6 +7,8 @@ from safetensors import safe_open
 
 from harness import ServerProcess, ServerThread, cli, in_thread, wait_for
 from localsgd_protos import training_pb2 as pb
+from localsgd_server.storage.rollback import roll_back
+from localsgd_server.storage.stored_status import read_status
 from support.raw_client import play
 from support.six_classes import bad_cell, die, finish, start_sites, train, true_accuracy
 
@@ -80,6 +82,41 @@ def test_rounds_before_a_site_joined_did_not_have_every_site(begin, raw):
     play(members, [1, 1])
     status = server.status()
     assert status["complete_round"] == 0 and status["clients"][2]["rounds_missed"] >= 1
+
+
+def test_a_newcomer_that_never_trains_costs_neither_the_best_nor_the_complete_model(begin, raw):
+    def score(members, accuracy):
+        for member in members:
+            member.move(1, evaluation=[pb.Metric(name="accuracy", value=accuracy)])
+        for member in members:
+            member.take()
+
+    server, members = begin(3, rounds=8, evaluate_every=1, grace=0.1)
+    score(members, 0.1)
+    dave = raw(server, "dave").join(evaluates=True)
+    dave.send(leave=True)
+    score(members, 0.2), score(members, 0.3)
+    assert server.status()["best_round"] == 2
+    members.pop().drop()
+    for _ in range(5):
+        play(members, [1, 1])
+    for member in members:
+        member.answer()
+    assert "round 1, which had every site but dave" in members[0].expect("end").reason
+
+
+def test_a_rollback_to_before_a_site_joined_does_not_forget_that_it_was_absent(begin, raw):
+    server, members = begin(2)
+    for _ in range(5):
+        play(members, [1, 1])
+    carol = raw(server, "carol").join()
+    play(members, [1, 1])
+    carol.take()
+    play([*members, carol], [1, 1, 1])
+    server.stop()
+    roll_back(server.directory, 5)
+    for status in (read_status(server.directory).model_dump(), server.start().status()):
+        assert not status["complete_round"] and status["clients"][2]["rounds_missed"] == 5
 
 
 def test_a_target_is_not_reached_while_a_site_scores_nan(tmp_path):

@@ -123,6 +123,19 @@ def test_a_deleted_history_is_noticed_and_written_back_while_the_round_is_open(b
         assert database.execute("SELECT count(*) FROM rounds").fetchone() == (1,)
 
 
+def test_a_history_that_is_older_than_the_model_is_named(begin, tmp_path):
+    server, members = begin(2)
+    play(members, [1, 1])
+    wait_for(server.rounds)
+    with closing(History(server.directory)) as history:
+        history.database.execute("VACUUM INTO ?", [str(tmp_path / "old.db")])
+    for _ in range(4):
+        play(members, [1, 1])
+    server.stop()
+    (tmp_path / "old.db").replace(server.directory / "history.db")
+    assert "lacks rounds 2 to 4" in server.start().events("storage")[0].message
+
+
 def names_in(record):
     return [client.name for client in record.clients]
 
