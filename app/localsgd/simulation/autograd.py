@@ -67,7 +67,7 @@ class _Trainee:
     def describe(self, report: pb.Report, layout: Layout, snapshot: Tensor) -> None:
         self.tally.describe(report)
         if self._paced:  # Otherwise what is idle always was, and has no outer momentum to stop.
-            shared = (parameter for parameter, _ in self.shared)
+            shared = [parameter for parameter, _ in self.shared]
             report.idle.extend(idle_places(self._paced.trained, shared, layout, snapshot))
 
 

@@ -9,15 +9,17 @@ from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import grpc
-from cryptography import x509
 
 from localsgd_client.connection.proxy import Proxy, find_proxy
 from localsgd_common.address import join_address, split_address
 from localsgd_common.errors import AccessError, Error, NetworkError, ProtocolError, SettingsError
 from localsgd_common.invite import NAME_KEY, SECRET_KEY, SECRET_SCHEME, Invite, check_name
+
+if TYPE_CHECKING:
+    from cryptography import x509
 
 _PROBE_SECONDS = 2.0
 _REFUSALS = (grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.PERMISSION_DENIED)
@@ -157,7 +159,7 @@ class Endpoint:
             "proxy, ask for an invite made with its `--authority`"
         )
 
-    def _fetch_certificate(self) -> x509.Certificate | None:
+    def _fetch_certificate(self) -> "x509.Certificate | None":
         """Return the certificate that the address shows, unchecked. Nothing secret is sent."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
@@ -171,6 +173,8 @@ class Endpoint:
                     connection.set_tunnel(host, port, self.proxy.headers)
                 connection.connect()
                 with context.wrap_socket(connection.sock, server_hostname=name) as tls:
+                    from cryptography import x509  # Only a refusal needs its memory.
+
                     return x509.load_der_x509_certificate(tls.getpeercert(True) or b"")
         except (OSError, ValueError, http.client.HTTPException):
             return None

@@ -46,7 +46,8 @@ class LocalState:
 
     def return_to(self, round: int) -> None:
         """If the model of `round` has come before, undo the steps since, which did not count."""
-        self.load_private(self._marks.get(round, {}))
+        if values := self._marks.get(round):
+            self.load_private(values)
 
     def roll_back(self, round: int = 0) -> None:
         """Forget training that diverged: reset the optimizers, and go to the mark of `round`."""

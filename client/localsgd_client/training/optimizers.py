@@ -1,7 +1,9 @@
 """What localsgd needs to know of a user's optimizer, and which optimizers it refuses."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from operator import attrgetter
 
 import torch
 from torch import Tensor
@@ -97,20 +99,16 @@ def gradient_scale(optimizers: Sequence[Optimizer]) -> float:
 
 def trained_parameters(optimizers: Sequence[Optimizer]) -> set[int]:
     """Return the ids of the parameters that a step would now move."""
-    return {
-        id(parameter)
-        for optimizer in optimizers
-        for group in optimizer.param_groups
-        if group.get("lr") != 0
-        for parameter in group["params"]
-        if parameter.requires_grad
-    }
+    groups = (g["params"] for each in optimizers for g in each.param_groups if g.get("lr") != 0)
+    return set(map(id, filter(attrgetter("requires_grad"), chain.from_iterable(groups))))
 
 
 def idle_places(
-    trained: Collection[int], parameters: Iterable[Tensor], layout: Layout, snapshot: Tensor
+    trained: set[int], parameters: Sequence[Tensor], layout: Layout, snapshot: Tensor
 ) -> Iterator[int]:
     """Yield the places of the parameters that are not `trained`, and are as in `snapshot`."""
+    if trained.issuperset(map(id, parameters)):
+        return
     for place, parameter in enumerate(parameters):
         # A GAN freezes each half while the other steps, so being frozen now is not enough.
         if id(parameter) not in trained and torch.equal(

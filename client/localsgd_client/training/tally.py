@@ -31,6 +31,7 @@ class Tally:
         self.plain = len(self._optimizers) == 1
         """Every step so far was exactly x −= rate · gradient."""
         self._skipped = 0
+        self._last: object = None
         self._step_sum = self._rate_sum = 0.0
         self._peak_rate = self._full_rate
         self._unsettled: list[tuple[Tensor | None, list[Rate], int]] = []
@@ -38,9 +39,16 @@ class Tally:
     def add(self, steps: int = 1, overflow: Tensor | None = None) -> None:
         """Note steps at the present rates. They were skipped if `overflow` is not 0."""
         self.calls += steps
-        at = rates(self._optimizers[-1])
+        optimizer = self._optimizers[-1]
+        now = [(group.get("lr"), group.get("momentum")) for group in optimizer.param_groups]
+        if overflow is None and now == self._last:  # Most steps are like the one before.
+            self._step_sum += steps * self._reach
+            self._rate_sum += steps * self._rate
+            return
+        at = rates(optimizer)
         if overflow is None and not any(isinstance(rate, Tensor) for rate in at):
             self._enter(at, steps)
+            self._last = now
         else:  # Reading these now would make the host wait for the device at every step.
             self._unsettled.append((overflow, at, steps))
 
@@ -73,9 +81,8 @@ class Tally:
 
     def _enter(self, at: list[Rate], steps: int) -> None:
         optimizer = self._optimizers[-1]
-        self._step_sum += steps * step_reach(optimizer, at)
-        rate = float(max(at))
-        self._rate_sum += steps * rate
-        if rate > self._peak_rate:
-            self._peak_rate = rate
+        self._last, self._reach, self._rate = None, step_reach(optimizer, at), float(max(at))
+        self._step_sum += steps * self._reach
+        self._rate_sum += steps * self._rate
+        self._peak_rate = max(self._peak_rate, self._rate)
         self.plain = self.plain and plain_rate(optimizer, at) > 0

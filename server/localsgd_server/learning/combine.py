@@ -4,6 +4,7 @@ The change is handed over a piece at a time, so it needs no memory of its own. W
 sees only `Combined`, which a sum whose terms are hidden can provide just as well.
 """
 
+import math
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -68,7 +69,7 @@ class ReadableUpdates:
         self._dtype = framings.layout.working_dtype
         self._shares = torch.tensor(self.shares, dtype=self._dtype)
         self._scales: Tensor | None = None
-        self._measured: dict[int, tuple[Tensor, Tensor]] = {}
+        self._measured: dict[int, list[float]] = {}
         self._scratch = threading.local()
 
     def norms(self) -> Tensor:
@@ -87,8 +88,7 @@ class ReadableUpdates:
         changes = self._changes(piece)
         scaled = changes if self._scales is None else changes * self._scales
         combined = self._aggregates.parameters(scaled, self._shares)
-        norms = torch.linalg.vector_norm(changes, dim=1)
-        self._measured[piece.span.start] = norms, changes @ combined
+        self._measured[piece.span.start] = (changes @ combined).tolist()
         return combined
 
     def buffer_values(self, piece: Piece) -> Tensor:
@@ -106,12 +106,12 @@ class ReadableUpdates:
         weights = torch.tensor(self._weights, dtype=self._dtype)
         into.addmv_(self._changes(piece).T, weights, alpha=scale)
 
-    def spread(self, paces: Sequence[float], change_squared: float) -> Spread:
-        """Call once Δ has been read, with ‖Δ‖². `paces` bring the sites to equal work."""
-        norms, dots = zip(*(self._measured[key] for key in sorted(self._measured)), strict=True)
-        squares = torch.stack(norms).double().square_().sum(0).tolist()
-        products = torch.stack(dots).sum(0, dtype=torch.float64).tolist()
-        by_site = list(zip(squares, products, strict=True))
+    def spread(
+        self, squares: Sequence[float], paces: Sequence[float], change_squared: float
+    ) -> Spread:
+        """Call once Δ has been read, with each ‖Δ_m‖² and ‖Δ‖². `paces` even out the work."""
+        by_piece = (self._measured[key] for key in sorted(self._measured))
+        by_site = list(zip(squares, map(math.fsum, zip(*by_piece, strict=True)), strict=True))
         drift = 0.0
         for share, pace, (square, dot) in zip(self.shares, paces, by_site, strict=True):
             drift += share * max(0.0, pace * pace * square - 2 * pace * dot + change_squared)

@@ -248,7 +248,8 @@ class Learner:
         if not model.fits_its_dtypes():
             raise BlownUpError("the weights have outgrown float16")
 
-        spread = combined.spread(paces, applied.length_squared)
+        squares = [update.lengths.parameters for update in updates]
+        spread = combined.spread(squares, paces, applied.length_squared)
         record = describe_round(plan, updates, combined.shares, spread, applied, turnout, seconds)
         record.outer_lr, record.outer_momentum = outer_rates
         if applied.sample is not None and self._last_sample is not None:
