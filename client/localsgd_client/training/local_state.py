@@ -82,7 +82,7 @@ class LocalState:
         return state
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        with masters_following(self.optimizers):
+        with masters_following(self.optimizers, has_stepped=False):
             self.load_private(state["private"])
         if "optimizers" in state:
             self._restore_optimizers(state["optimizers"])

@@ -1,5 +1,6 @@
 """The loops that a run drives: over batches, over epochs, and `while not run.finished`."""
 
+import logging
 import threading
 from collections.abc import Generator, Iterable, Iterator, Sized
 from contextlib import contextmanager, suppress
@@ -9,10 +10,12 @@ from typing import TypeVar
 from torch.utils.data import DistributedSampler
 
 from localsgd_client.training import forms
-from localsgd_client.training.pacers import Pacers
+from localsgd_client.training.pacers import Pacers, Position
 from localsgd_client.training.participant import Participant
 from localsgd_client.training.stall import MOST_TURNS, StallWatch
 from localsgd_common.errors import DataError
+
+logger = logging.getLogger("localsgd.client")
 
 Batch = TypeVar("Batch")
 
@@ -48,7 +51,7 @@ class Loops:
         self._poll_watch = StallWatch(participant.optimizers, "turns of the loop")
         self._polls_after_leaving = 0
         self._thread = threading.get_ident()
-        self._first_position: list[float] | None = None
+        self._first_position: Position | None = None
         self._stood_still_until: int | None = None
         """The step at which `batches` saw the run out, if no schedule had moved by then."""
         self._steps.before_step = self._before_step
@@ -60,8 +63,15 @@ class Loops:
     def check_ending(self) -> None:
         """Raise if the script took all of `batches` for one epoch, and then moved its schedule."""
         stood_still, self._stood_still_until = self._stood_still_until == self._steps.taken, None
-        if stood_still and self._pacers.position() != self._first_position:
-            raise forms.schedule_stood_still()
+        if (
+            stood_still
+            and (first := self._first_position)
+            and (now := self._pacers.position()) != first
+        ):
+            if now.counts != first.counts:
+                raise forms.schedule_stood_still()
+            # A rate that was set by hand may also be meant for tuning after the run.
+            logger.warning("%s", forms.schedule_stood_still())
 
     def poll(self) -> None:
         """The script has asked whether the run has finished. A progress thread may ask too."""
@@ -153,6 +163,8 @@ class Loops:
         finally:
             self._open.remove(kind)
             participant.in_loop = bool(self._open)
+            if kind == "epochs":
+                participant.undo_unaveraged_steps()
             spans_epochs = kind == "batches" and participant.finished and self._schedule.own_passes
             if spans_epochs and not self._open and self._pacers.position() == self._first_position:
                 self._stood_still_until = self._steps.taken

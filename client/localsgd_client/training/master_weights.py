@@ -10,8 +10,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 
-def master_keys(optimizer: Optimizer) -> list[Any]:
-    """Return the keys under which the optimizer's `state` now holds a copy of every parameter."""
+def master_keys(optimizer: Optimizer, has_stepped: bool = True) -> list[Any]:
+    """Return the keys under which the optimizer's `state` now holds a copy of every parameter.
+
+    Before the first step an anchor is such a copy too, so a master must then look like one.
+    """
     if type(optimizer).__module__.startswith("torch.optim."):  # None of these steps from a copy.
         return []
     return [
@@ -19,6 +22,7 @@ def master_keys(optimizer: Optimizer) -> list[Any]:
         for key, pairs in _like_parameters(optimizer).items()
         if all(torch.equal(kept.to(each), each) for each, kept in pairs)
         and any(kept.any() for _, kept in pairs)  # A moment of zero is no copy of a zero weight.
+        and (has_stepped or "master" in str(key) or pairs[0][1].dtype != pairs[0][0].dtype)
     ]
 
 
@@ -33,9 +37,9 @@ def refresh_masters(optimizer: Optimizer, keys: Collection[Any]) -> None:
 
 
 @contextlib.contextmanager
-def masters_following(optimizers: Sequence[Optimizer]) -> Iterator[None]:
+def masters_following(optimizers: Sequence[Optimizer], has_stepped: bool = True) -> Iterator[None]:
     """Give the masters what the block loads into the model, which the next step would undo."""
-    found = [master_keys(each) for each in optimizers]
+    found = [master_keys(each, has_stepped) for each in optimizers]
     yield
     for optimizer, keys in zip(optimizers, found, strict=True):
         refresh_masters(optimizer, keys)

@@ -39,6 +39,8 @@ class _Followed:
     first_count: int = 0
     seen_count: int = 0
     """Its count at the last optimizer step."""
+    added: int = 0
+    """The steps that replays have given it, beyond the script's own."""
     is_guessed: bool = False
     """Its place rests on a pace that the script has not been seen to keep up since a jump."""
 
@@ -67,7 +69,7 @@ class Pacer:
         self._passes = self._jumps = 0
         """The schedule's counts at the last optimizer step."""
         self._aligned_for: object = None
-        self._has_warned = False
+        self._is_given_up = False
         self.add(scheduler)
 
     def add(self, scheduler: LRScheduler) -> None:
@@ -99,16 +101,20 @@ class Pacer:
 
     def before_step(self, in_epochs: bool) -> None:
         schedule = self._schedule
-        if self._last_step is not None:
+        if self._last_step is not None and not self._is_given_up:
             self._watch(self._last_step)
-        elif not schedule.jumps:
+        if self._is_given_up:
+            return
+        if self._last_step is None and not schedule.jumps:
             for each in self._followed:
                 each.pace.origin = count_of(each.scheduler)
         if schedule.jumps:
             if self._is_regular():
                 self._align_regular(in_epochs)
-            else:
+            elif self.was_asked_for:
                 self._align_irregular()
+            else:
+                self._give_up(self._followed[0])
         for each in self._followed:
             each.seen_count = count_of(each.scheduler)
         self._last_step, self._passes = schedule.step, schedule.own_passes
@@ -139,6 +145,7 @@ class Pacer:
         self._replay(pairs)
         for each, target, count in zip(self._followed, targets, before, strict=True):
             each.is_guessed |= target > count
+            each.added += target - count
 
     def take_note(self) -> None:
         """Note where the schedulers stand. Call it before a round's first step, and at its end."""
@@ -172,7 +179,9 @@ class Pacer:
             if not moved and each.pace.per_step and schedule.settled_step() == last_step:
                 continue  # A scaler skipped that step, and the script its scheduler's.
             each.pace.see(moved, passes)
-            if each.pace.is_conditional and each.is_guessed:
+            if each.pace.is_conditional and (
+                each.is_guessed or (each.added and not self.was_asked_for)
+            ):
                 self._give_up(each)
             each.is_guessed &= not moved
 
@@ -218,9 +227,13 @@ class Pacer:
         error = forms.scheduler_lost(type(lost.scheduler).__name__, self._schedule.step)
         if self.was_asked_for:
             raise error
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning("%s", error)
+        logger.warning("%s", error)
+        self._is_given_up = True
+        if lost.added:  # From here on it is as if it had never been found.
+            own = count_of(lost.scheduler) - lost.added - lost.first_count
+            self._rewind()
+            for _ in range(own):
+                _step(lost.scheduler)
 
     def _target(self, followed: _Followed, per_step: int) -> int:
         schedule = self._schedule

@@ -1,6 +1,7 @@
 """All of a site's schedulers: those that the script gave, and those that it only built."""
 
 import logging
+from typing import NamedTuple
 
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -12,6 +13,14 @@ from localsgd_client.training.participant import Participant
 logger = logging.getLogger("localsgd.client")
 
 
+class Position(NamedTuple):
+    """What changes when a schedule moves."""
+
+    counts: list[int]
+    """How often each scheduler has been stepped."""
+    rates: list[float]
+
+
 class Pacers:
     """Holds a `Pacer` for each optimizer that has schedulers."""
 
@@ -20,6 +29,7 @@ class Pacers:
         self._pacers: dict[int, Pacer] = {}
         self._unfollowed: list[LRScheduler] = []
         self._has_warned = False
+        self._built_before = [s for each in participant.optimizers for s in find_schedulers(each)]
 
     def __bool__(self) -> bool:
         return bool(self._pacers)
@@ -42,11 +52,14 @@ class Pacers:
         return self._pacers[index]
 
     def find_the_rest(self) -> None:
-        """Follow each optimizer's only scheduler. Of several, the order and the use are unknown."""
+        """Follow each optimizer's only scheduler. Of several, the order and the use are unknown.
+
+        One that was built after `join` may have been made for the rest of the run alone.
+        """
         for index, optimizer in enumerate(self._participant.optimizers):
             if index in self._pacers:
                 continue
-            if len(found := find_schedulers(optimizer)) == 1:
+            if len(found := find_schedulers(optimizer)) == 1 and found[0] in self._built_before:
                 self.add(found[0]).was_asked_for = False
             else:
                 self._unfollowed += found
@@ -72,9 +85,8 @@ class Pacers:
         for pacer in self._pacers.values():
             pacer.hold()
 
-    def position(self) -> list[float]:
-        """Return numbers that change whenever a schedule moves: the rates, and the counts."""
+    def position(self) -> Position:
         groups = [group for each in self._participant.optimizers for group in each.param_groups]
         followed = [each for pacer in self._pacers.values() for each in pacer.schedulers]
-        counts = map(count_of, followed + self._unfollowed)
-        return [*(float(group.get("lr") or 0) for group in groups), *counts]
+        counts = list(map(count_of, followed + self._unfollowed))
+        return Position(counts, [float(group.get("lr") or 0) for group in groups])

@@ -90,6 +90,7 @@ class Participant:
         self._has_joined = False
         """`join` has returned, so `on_model` can refer to the run."""
         self._pass_began = 0
+        self._has_left = False
         self._loop_has_ended = self._has_warned_of_steps = False
         self._cleanup = contextlib.ExitStack()
         self._cleanup.enter_context(_unwinding_on_sigterm())
@@ -162,9 +163,14 @@ class Participant:
 
     def leave(self) -> None:
         """Close, and undo the steps of the round under way, which will never be averaged."""
-        was_training = self.training
+        self._has_left |= (was_training := self.training)
         self.close()
         if was_training:
+            self.undo_unaveraged_steps()
+
+    def undo_unaveraged_steps(self) -> None:
+        """After `leave`, load the last global model. A bare loader may run on to its end."""
+        if self._has_left:
             with contextlib.suppress(ModelError), masters_following(self.optimizers):
                 self._load_last_model()
 
@@ -283,7 +289,7 @@ class Participant:
         """Take the global model, show it to the user's functions, and get ready to step."""
         model_bytes = self._data[: self._weights.layout.nbytes]
         self._ranks.broadcast(model_bytes)
-        with masters_following(self.optimizers):
+        with masters_following(self.optimizers, has_stepped=self.steps.taken > 0):
             self._weights.load(self._data)
             self._log_is_spoiled |= self.keeper.take_model(plan, order, model_bytes)
         self._sums_gradients = order.wants_mean_gradient and self._ranks.leads

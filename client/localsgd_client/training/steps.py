@@ -70,8 +70,13 @@ class Steps(Tally):
         return self._correction.mean_gradient()
 
     def remove(self) -> None:
+        is_stepping = any(map(_steps_under_way, self._optimizers))
         for handle in self._handles:
-            handle.remove()
+            # Torch is going through the hooks then, and raises if one goes missing.
+            if is_stepping and (hooks := handle.hooks_dict_ref()) is not None:
+                hooks[handle.id] = lambda *_: None
+            else:
+                handle.remove()
         self._correction = None
 
     def _before(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Call | None:

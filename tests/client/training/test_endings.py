@@ -207,19 +207,22 @@ def test_changes_after_a_loop_whose_end_is_unseen_are_not_undone_in_silence(join
     assert "after reading `run.finished`" in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["given", "not given", "by hand"])
-def test_a_schedule_that_moves_only_after_the_run_raises(join, script, kind):
-    if kind != "by hand":
-        scheduler = torch.optim.lr_scheduler.StepLR(script.optimizer, 3)
+@pytest.mark.parametrize("is_given", [True, False])
+def test_a_schedule_that_moves_only_after_the_run_raises(join, script, is_given):
+    scheduler = torch.optim.lr_scheduler.StepLR(script.optimizer, 3)
     with pytest.raises(localsgd.SettingsError, match=r"(?s)first rate.*run.epochs"), join() as run:
-        if kind == "given":
+        if is_given:
             run.keep_in_step(scheduler)
         while not run.finished:
             exhausted(run, script)
-            if kind == "by hand":
-                script.optimizer.param_groups[0]["lr"] /= 2
-            else:
-                scheduler.step()
+            scheduler.step()
+
+
+def test_a_rate_that_is_changed_by_hand_only_after_the_run_is_warned_of(join, script, caplog):
+    with join() as run:
+        exhausted(run, script)
+        script.optimizer.param_groups[0]["lr"] /= 2
+    assert "first rate" in caplog.text
 
 
 def test_a_run_that_is_shorter_than_an_epoch_may_step_its_scheduler_afterwards(join, script):

@@ -74,3 +74,17 @@ def test_moments_are_not_taken_for_master_weights(start, gradient, lr):
     weights.grad = torch.full_like(weights, gradient)
     optimizer.step()
     assert master_keys(optimizer) == []
+
+
+def test_an_anchor_that_equals_the_first_weights_stays_when_a_site_joins_late(tmp_path):
+    class Anchored(torch.optim.SGD):
+        def __init__(self, parameters, lr):
+            super().__init__(parameters, lr)
+            (weights,) = self.param_groups[0]["params"]
+            anchors.append(self.state[weights].setdefault("start", weights.detach().clone()))
+
+    anchors = []
+    with ServerThread(tmp_path / "run", clients=1, rounds=4, local_steps=2) as server:
+        train(server, 1.0, Anchored, 5, name="a")
+        train(server, 1.0, Anchored, name="a")
+    assert [anchor.tolist() for anchor in anchors] == [[1, 1], [1, 1]]
