@@ -1,6 +1,5 @@
 """Transfers that are cut, damaged, slow or stalled."""
 
-import ctypes
 import time
 
 import pytest
@@ -8,6 +7,7 @@ import torch
 
 from harness import PATIENCE, ServerThread, in_thread, wait_for
 from localsgd_server.federation.host import FAREWELL_SECONDS
+from support.busy_site import hog
 from support.sites import Site, final_model, state_of
 
 SETTINGS = {"clients": 1, "rounds": 2, "local_steps": 1, "grace": PATIENCE}
@@ -148,16 +148,6 @@ def test_a_slow_transfer_that_moves_is_never_cut_off(tmp_path, proxy, way):
         site.release().done.result(250)
         assert line.connections == 1
         assert not server.events("late") and not server.events("lost")
-
-
-def hog(address):
-    import localsgd
-
-    model = torch.nn.Linear(2, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    with localsgd.join(address, model, optimizer, examples=1, name="hog", insecure=True):
-        ctypes.PyDLL(None).sleep(75)  # No other Python thread runs meanwhile.
-        optimizer.step()
 
 
 @pytest.mark.slow
