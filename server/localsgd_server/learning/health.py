@@ -111,12 +111,12 @@ class Health(BaseModel):
     def _follow_warm_up(self, round: int, updates: Sequence[Update]) -> None:
         """A rate that is raised by hand from the start makes the first rounds too small a guide."""
         rate, before = statistics.median_low(u.report.peak_rate for u in updates), self.warming_rate
-        if 0 < before < rate:
+        if is_rising := 0 < before < rate:
             self.first, self.calm, self.largest = (
                 Size(size.value * rate / before, size.effort)
                 for size in (self.first, self.calm, self.largest)
             )
-        self.warming_rate = rate if round == 1 or 0 < before < rate else 0.0
+        self.warming_rate = rate if round == 1 or is_rising else 0.0
 
     def _check_first_round(self, second: float, loss: float | None) -> None:
         """Round 1 had nothing to be compared with. A leap that nothing follows was an accident.

@@ -33,7 +33,7 @@ class RunDriver:
         return self.status
 
     def announce(self, will_train: bool) -> None:
-        """Say what this start does: begin, resume, or nothing."""
+        """Say what this start does: begin, resume, or nothing. Store the first status."""
         coordinator, folder = self._coordinator, self._folder
         if not will_train:
             ignored = ", ".join(f"`{name}`" for name in folder.changed)

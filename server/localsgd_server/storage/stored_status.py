@@ -64,7 +64,8 @@ def _catch_up(status: Status, history: History) -> None:
     """The document is written about once a second, and rounds may come faster."""
     last = history.rounds(history.last_round() - 1, limit=1)
     (evaluated,) = history.database.execute("SELECT max(round) FROM evaluations").fetchone()
-    if status.rollbacks != json.loads(history.document("rollbacks") or "0"):
+    if status.rollbacks != (rollbacks := json.loads(history.document("rollbacks") or "0")):
+        status.rollbacks = rollbacks
         _wind_back(status, min(status.round, history.last_round()), history)
     figures = Figures()
     figures.resume(last[0] if last else None, status)
@@ -84,7 +85,6 @@ def _catch_up(status: Status, history: History) -> None:
 def _wind_back(status: Status, round: int, history: History) -> None:
     """Remove what the status says of rounds that a rollback has since discarded."""
     status.state, status.reason, status.round = "waiting", "", round
-    status.rollbacks = json.loads(history.document("rollbacks") or "0")
     status.metrics, status.coverage, status.in_force, status.decision = {}, {}, [], None
     status.kept_rounds = [kept for kept in status.kept_rounds if kept <= round]
     status.complete_round = None
