@@ -20,6 +20,8 @@ MAX_INVITE_BYTES = 1 << 20
 NAME_KEY = "localsgd-name-bin"
 SECRET_KEY = "authorization"
 SECRET_SCHEME = "Bearer "
+RUN_KEY = "localsgd-run"
+"""The id of the only run that the call may reach. Without it, a call reaches the open one."""
 
 
 class Invite(BaseModel):
