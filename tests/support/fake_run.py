@@ -126,12 +126,12 @@ class FakeRun:
 
 
 @contextmanager
-def serving(run, http="127.0.0.1:0", **settings):
+def serving(run, http="127.0.0.1:0", serve=serve_http, **settings):
     """Serve `run` from a loop on another thread, and yield the URL."""
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
-    server = serve_http(run, Settings(http=http, **settings), TOKEN)
+    server = serve(run, Settings(http=http, **settings), TOKEN)
     try:
         url = asyncio.run_coroutine_threadsafe(server.__aenter__(), loop).result()
         try:

@@ -11,7 +11,7 @@ def assert_schemathesis_passes(url, token, folder, examples):
         "--checks", CHECKS, "--phases", "coverage,fuzzing", "--max-examples", str(examples),
         "--seed", "1", "--header", f"Authorization: Bearer {token}",
         "--suppress-health-check", "all",
-        "--exclude-path", "/events",  # It never ends, and takes no input.
+        "--exclude-path-regex", "/events$",  # It never ends, and takes no input.
     ]  # fmt: skip
     done = subprocess.run(command, cwd=folder, capture_output=True)
     print(done.stdout.decode(), done.stderr.decode())

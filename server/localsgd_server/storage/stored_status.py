@@ -9,6 +9,7 @@ from pathlib import Path
 import filelock
 
 from localsgd_common.errors import StorageError
+from localsgd_common.hub import QueuedRun
 from localsgd_common.status import Status
 from localsgd_server.storage.figures import Figures
 from localsgd_server.storage.history import History
@@ -34,6 +35,25 @@ def read_status(directory: Path) -> Status:
                 _mark_stopped(status, history)
         except (sqlite3.Error, ValueError) as error:
             raise StorageError(f"the history in {directory} is damaged: {error}") from error
+    return status
+
+
+def status_in_queue(run: QueuedRun, directory: Path | None) -> Status:
+    """Return the status of a hub's run that is not open. One that was cancelled has `failed`."""
+    status = Status(
+        state="waiting", reason="", round=run.round, rounds=run.rounds, local_steps=0,
+        algorithm=str(run.settings.get("algorithm", "")), run_id=run.run_id, metrics={}, clients=[],
+    )  # fmt: skip
+    try:
+        status = read_status(directory) if directory else status
+    except StorageError as error:  # It may have failed before it stored anything.
+        status.reason = str(error)
+    if run.state == "queued":
+        status.state, status.reason = "waiting", run.reason or "it waits for its turn"
+    elif run.state in ("failed", "cancelled"):
+        status.state, status.reason = "failed", run.reason or run.state
+    elif run.state == "finished" and status.state != "finished":
+        status.state, status.reason = "finished", status.reason or run.reason
     return status
 
 

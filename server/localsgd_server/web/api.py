@@ -3,14 +3,17 @@
 import asyncio
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, BinaryIO
 
 from fastapi import APIRouter, Depends, Query, Response
-from fastapi.responses import PlainTextResponse, StreamingResponse
+from fastapi.responses import StreamingResponse
 from fastapi.security import HTTPBearer
 from prometheus_client import generate_latest
+from pydantic import BaseModel
+from pydantic_core import to_json
 
 from localsgd_common.errors import StorageError
 from localsgd_common.files import open_to_discard
@@ -19,7 +22,7 @@ from localsgd_server.storage.history_csv import Table, history_csv
 from localsgd_server.web import queries
 from localsgd_server.web.feed import Feed
 from localsgd_server.web.prometheus import RunCollector
-from localsgd_server.web.queries import HistoryReader
+from localsgd_server.web.queries import Reader
 from localsgd_server.web.schema import (
     LARGEST,
     Change,
@@ -47,6 +50,13 @@ class JsonText(Response):
 class EventStream(StreamingResponse):
     media_type = "text/event-stream"
 
+    def __init__(self, feed: Feed, status_code: int = 200) -> None:
+        super().__init__(feed.frames(), status_code, {"X-Accel-Buffering": "no"})
+
+
+class MetricsText(Response):
+    media_type = "text/plain; version=0.0.4"
+
 
 class CsvStream(StreamingResponse):
     media_type = "text/csv"
@@ -56,13 +66,27 @@ class ByteStream(StreamingResponse):
     media_type = "application/octet-stream"
 
 
-def watching_routes(run: RunView, read: HistoryReader, feed: Feed) -> APIRouter:
-    routes = APIRouter(tags=["watch"])
+@dataclass(frozen=True)
+class Watched:
+    """The run that a request is about."""
+
+    view: RunView
+    read: Reader
+    feed: Feed
+
+
+FindRun = Callable[..., Awaitable[Watched]]
+"""A FastAPI dependency, which may take the run's name from the path."""
+
+
+def watching_routes(find: FindRun) -> APIRouter:
+    found = Depends(find)
+    routes = APIRouter(tags=["watch"], dependencies=[found])
 
     @routes.get("/status", response_model=Status)
-    async def status() -> Response:
+    async def status(run: Watched = found) -> Response:
         """The run at this moment."""
-        return JsonText(run.status().model_dump_json())
+        return JsonText(run.view.status().model_dump_json())
 
     @routes.get("/healthz")
     async def health() -> Liveness:
@@ -71,110 +95,115 @@ def watching_routes(run: RunView, read: HistoryReader, feed: Feed) -> APIRouter:
 
     @routes.get("/clients", response_model=Page[ClientStatus])
     async def clients(
-        after: After = 0, limit: Limit = 1000, state: ClientState | None = None
+        run: Watched = found,
+        after: After = 0,
+        limit: Limit = 1000,
+        state: ClientState | None = None,
     ) -> Response:
         """The clients in order of name, or those in one state."""
-        found = [client for client in run.status().clients if state in (None, client.state)]
-        found.sort(key=lambda client: client.name)
-        start = max(after, 0)
-        end = start + limit
-        page = Page[ClientStatus](items=found[start:end], next=end if end < len(found) else None)
-        return JsonText(page.model_dump_json())
+        wanted = [each for each in run.view.status().clients if state in (None, each.state)]
+        return page_of(sorted(wanted, key=lambda client: client.name), after, limit)
 
     @routes.get("/rounds", response_model=Page[RoundRecord])
-    async def rounds(after: After = 0, limit: Limit = 100) -> Response:
+    async def rounds(run: Watched = found, after: After = 0, limit: Limit = 100) -> Response:
         """Committed rounds after round `after`. A page ends early once it holds 4 MiB."""
-        return JsonText(await read(queries.page, "rounds", after, limit))
+        return JsonText(await run.read(queries.page, "rounds", after, limit))
 
     @routes.get("/evaluations", response_model=Page[Evaluation])
-    async def evaluations(after: After = -1, limit: Limit = 100) -> Response:
+    async def evaluations(run: Watched = found, after: After = -1, limit: Limit = 100) -> Response:
         """Evaluations after round `after`. A page ends early once it holds 4 MiB."""
-        return JsonText(await read(queries.page, "evaluations", after, limit))
+        return JsonText(await run.read(queries.page, "evaluations", after, limit))
 
     @routes.get("/log", response_model=Page[Event])
-    async def log(after: After = 0, limit: Limit = 100) -> Response:
+    async def log(run: Watched = found, after: After = 0, limit: Limit = 100) -> Response:
         """Every recorded event: joins, faults, controls and decisions."""
-        return JsonText((await read(queries.event_page, after, limit)).model_dump_json())
+        return JsonText((await run.read(queries.event_page, after, limit)).model_dump_json())
 
     @routes.get("/curves", response_model=Curves)
-    async def curves(wanted: Annotated[CurveQuery, Query()]) -> Response:
+    async def curves(wanted: Annotated[CurveQuery, Query()], run: Watched = found) -> Response:
         """About 500 evenly spaced points at most, from round `first` to round `last`."""
-        return JsonText(await read(queries.curves, wanted))
+        return JsonText(await run.read(queries.curves, wanted))
 
     @routes.get("/timeline", response_model=Timeline)
-    async def timeline() -> Response:
+    async def timeline(run: Watched = found) -> Response:
         """Time spent computing, transferring and waiting lately, and who holds the run up."""
-        return JsonText((await read(queries.timeline)).model_dump_json())
+        return JsonText((await run.read(queries.timeline)).model_dump_json())
 
     @routes.get("/events", response_class=EventStream)
-    async def events() -> Response:
+    async def events(run: Watched = found) -> Response:
         """Server-sent `source`, `status`, `timeline`, `log` and `clock` events, as they change.
 
         Each replaces the last of its kind, so a reader that falls behind skips to the newest.
         """
-        return EventStream(feed.frames(), headers={"X-Accel-Buffering": "no"})
+        return EventStream(run.feed)
 
     @routes.get("/history.csv", response_class=CsvStream)
-    async def history(table: Table = "rounds") -> Response:
+    async def history(run: Watched = found, table: Table = "rounds") -> Response:
         """One table of the history."""
-        return CsvStream(history_csv(run.directory, table), headers=_attachment(f"{table}.csv"))
+        await run.read(queries.newest)  # Once the reply has begun, it is too late to refuse.
+        return CsvStream(
+            history_csv(run.view.directory, table), headers=_attachment(f"{table}.csv")
+        )
 
-    @routes.get("/metrics", response_class=PlainTextResponse)
-    async def metrics() -> Response:
+    @routes.get("/metrics", response_class=MetricsText)
+    async def metrics(run: Watched = found) -> Response:
         """Prometheus metrics."""
-        counts = await read(queries.event_counts)
-        holdup = (await read(queries.timeline)).holdup
-        text = generate_latest(RunCollector(run.status(), counts, holdup))
-        return Response(text, media_type="text/plain; version=0.0.4")
+        return MetricsText(await run_metrics(run))
 
     return routes
 
 
-def steering_routes(run: RunView) -> APIRouter:
+def steering_router() -> APIRouter:
+    """Return an empty router for what needs the token."""
     refusals: dict[int | str, dict[str, Any]] = {
-        409: {"model": Refusal, "description": "The run cannot do this now."}
+        409: {"model": Refusal, "description": "This cannot be done now."}
     }
     # The guard around the whole app checks the token. This only describes it to OpenAPI.
     token = Depends(HTTPBearer(auto_error=False, scheme_name="token"))
-    routes = APIRouter(tags=["steer"], dependencies=[token], responses=refusals)
+    return APIRouter(tags=["steer"], dependencies=[token], responses=refusals)
+
+
+def steering_routes(find: FindRun) -> APIRouter:
+    found = Depends(find)
+    routes = steering_router()
     one_export = asyncio.Lock()
 
     @routes.post("/pause", response_model=Status)
-    async def pause() -> Response:
+    async def pause(run: Watched = found) -> Response:
         """Commit no round until resumed. Clients finish their local steps and wait."""
-        run.pause()
-        return JsonText(run.status().model_dump_json())
+        run.view.pause()
+        return JsonText(run.view.status().model_dump_json())
 
     @routes.post("/resume", response_model=Status)
-    async def resume() -> Response:
+    async def resume(run: Watched = found) -> Response:
         """Carry on after a pause."""
-        run.resume()
-        return JsonText(run.status().model_dump_json())
+        run.view.resume()
+        return JsonText(run.view.status().model_dump_json())
 
     @routes.post("/stop", response_model=Status)
-    async def stop() -> Response:
+    async def stop(run: Watched = found) -> Response:
         """Finish the run early, with the last committed model."""
-        run.stop()
-        return JsonText(run.status().model_dump_json())
+        run.view.stop()
+        return JsonText(run.view.status().model_dump_json())
 
     @routes.patch("/settings", response_model=Status)
-    async def change(change: Change) -> Response:
+    async def change(change: Change, run: Watched = found) -> Response:
         """Change `rounds`, `local_steps` or `config` for the rounds that have not begun."""
         if changes := {name: value for name, value in change if value}:
-            run.change(changes)
-        return JsonText(run.status().model_dump_json())
+            run.view.change(changes)
+        return JsonText(run.view.status().model_dump_json())
 
     @routes.get("/model", response_class=ByteStream)
-    async def model() -> Response:
+    async def model(run: Watched = found) -> Response:
         """The last committed model, as safetensors."""
         try:
             # The folder goes as soon as the file is open, so a broken download leaves nothing.
             async with one_export:
                 with tempfile.TemporaryDirectory(
-                    prefix=_DOWNLOAD, dir=run.directory, ignore_cleanup_errors=True
+                    prefix=_DOWNLOAD, dir=run.view.directory, ignore_cleanup_errors=True
                 ) as folder:
                     path = Path(folder, "model.safetensors")
-                    await run.export(path)
+                    await run.view.export(path)
                     size, file = path.stat().st_size, open_to_discard(path)
         except OSError as error:
             raise StorageError(f"cannot prepare the download: {error.strerror}") from error
@@ -182,6 +211,23 @@ def steering_routes(run: RunView) -> APIRouter:
         return ByteStream(_chunks(file), headers=headers)
 
     return routes
+
+
+def page_of(items: Sequence[BaseModel], after: int, limit: int) -> Response:
+    start = max(after, 0)
+    end = start + limit
+    return JsonText(
+        to_json(
+            {"items": items[start:end], "next": end if end < len(items) else None},
+            inf_nan_mode="null",
+        )
+    )
+
+
+async def run_metrics(run: Watched) -> bytes:
+    counts = await run.read(queries.event_counts)
+    holdup = (await run.read(queries.timeline)).holdup
+    return generate_latest(RunCollector(run.view.status(), counts, holdup))
 
 
 def remove_unfinished_downloads(directory: Path) -> None:

@@ -7,15 +7,12 @@ from pathlib import Path
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse, JSONResponse
+from fastapi.responses import FileResponse, HTMLResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from localsgd_common.errors import Error
-from localsgd_server.web.api import steering_routes, watching_routes
-from localsgd_server.web.feed import Feed
-from localsgd_server.web.queries import HistoryReader
+from localsgd_server.web.api import Watched, steering_routes, watching_routes
 from localsgd_server.web.schema import Refusal
-from localsgd_server.web.view import RunView
 
 STATIC = Path(__file__).with_name("static")
 # The browser itself then refuses other hosts and inline scripts. Plotly needs inline styles.
@@ -25,11 +22,30 @@ CONTENT_POLICY = (
 )
 
 
-def create_app(run: RunView, read: HistoryReader, feed: Feed) -> FastAPI:
+def create_app(run: Watched) -> FastAPI:
+    """Return the application of a single run."""
+
+    async def find() -> Watched:
+        return run
+
+    app = empty_app("Watch and steer a federated training run.", "index.html")
+    app.include_router(watching_routes(find))
+    app.include_router(steering_routes(find))
+    return app
+
+
+def web_page(file: str, root: str = "") -> Response:
+    """Return a page of the dashboard. `root` leads from its address to the application's."""
+    text = (STATIC / file).read_text(encoding="utf-8").replace("{root}", root)
+    return HTMLResponse(text, headers={"Content-Security-Policy": CONTENT_POLICY})
+
+
+def empty_app(summary: str, front_page: str) -> FastAPI:
+    """Return an application with the dashboard's files and the errors, and no API yet."""
     app = FastAPI(
         title="localsgd",
         version=metadata.version("localsgd"),
-        summary="Watch and steer a federated training run.",
+        summary=summary,
         # FastAPI's own documentation pages load their scripts from another host.
         docs_url=None,
         redoc_url=None,
@@ -39,13 +55,10 @@ def create_app(run: RunView, read: HistoryReader, feed: Feed) -> FastAPI:
             "4XX": {"model": Refusal, "description": "The request is not valid."},
         },
     )
-    app.include_router(watching_routes(run, read, feed))
-    app.include_router(steering_routes(run))
 
     @app.get("/", include_in_schema=False)
     async def dashboard() -> Response:
-        headers = {"Content-Security-Policy": CONTENT_POLICY}
-        return FileResponse(STATIC / "index.html", headers=headers)
+        return web_page(front_page)
 
     @app.get("/static/plotly.min.js", include_in_schema=False)
     async def plotly() -> Response:

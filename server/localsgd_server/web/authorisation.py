@@ -2,6 +2,7 @@
 
 import base64
 import hmac
+import re
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
@@ -11,8 +12,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from localsgd_common.address import is_loopback, split_address
 from localsgd_common.settings import Settings
 
+_WEIGHTS = re.compile("(/runs/[^/]*)?/model")
 _NEEDS_TOKEN = (
-    "this needs the token in the run folder's access/token: "
+    "this needs the token in the run's or hub's access/token: "
     "send it as `Authorization: Bearer`, or set LOCALSGD_TOKEN for `localsgd status`"
 )
 
@@ -31,7 +33,7 @@ def guard(app: ASGIApp, token: str, settings: Settings) -> ASGIApp:
             return JSONResponse({"detail": detail}, 403)
         reading = scope.get("method") in ("GET", "HEAD")
         path = scope["path"]
-        if reading and (path == "/healthz" or (open_status and not path.startswith("/model"))):
+        if reading and (path == "/healthz" or (open_status and not _WEIGHTS.match(path))):
             return None
         if has_token(headers, token, reading):
             return None

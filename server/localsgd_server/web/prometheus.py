@@ -9,8 +9,9 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from localsgd_common.hub import Activity
 from localsgd_common.status import ClientState, EventKind, RunState, Status
-from localsgd_server.web.schema import Holdup
+from localsgd_server.web.schema import Holdup, HubStatus
 
 
 @dataclass
@@ -72,6 +73,20 @@ class RunCollector(Collector):
         for kind in get_args(EventKind):
             events.add_metric([kind], self.event_counts.get(kind, 0))
         yield events
+
+
+@dataclass
+class HubCollector(Collector):
+    status: HubStatus
+
+    def collect(self) -> Iterator[Metric]:
+        runs = {str(state): count for state, count in self.status.runs.items()}
+        yield _gauge("hub_runs", "Runs in each state.", "state", runs)
+        present = Counter(site.activity for site in self.status.sites)
+        sites = {activity: present[activity] for activity in get_args(Activity)}
+        yield _gauge("hub_sites", "Invited sites, by what they are doing.", "activity", sites)
+        if running := self.status.running:
+            yield _gauge("hub_running", "1 for the run whose turn it is.", "run", {running.name: 1})
 
 
 def _gauge(name: str, meaning: str, label: str, values: Mapping[str, float | None]) -> Metric:

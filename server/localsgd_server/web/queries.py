@@ -8,8 +8,9 @@ import asyncio
 import json
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
-from typing import Concatenate, Literal, ParamSpec, TypeVar, get_args
+from typing import Concatenate, Literal, ParamSpec, Protocol, TypeVar, get_args
 
 from localsgd_common.status import Event, EventKind
 from localsgd_server.storage.history import History
@@ -28,6 +29,17 @@ FAULTS: tuple[EventKind, ...] = (
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
+
+
+class Reader(Protocol):
+    """Runs a query on a run's history, off the event loop."""
+
+    async def __call__(
+        self,
+        query: Callable[Concatenate[History, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result: ...
 
 
 class HistoryReader:
@@ -49,6 +61,25 @@ class HistoryReader:
         self._history.database.interrupt()
         self._thread.shutdown(cancel_futures=True)
         self._history.close()
+
+
+class PassingReader:
+    """Opens the history for each query, so that any number of runs hold no file between them."""
+
+    def __init__(self, directory: Callable[[], Path], thread: ThreadPoolExecutor) -> None:
+        self._directory, self._thread = directory, thread
+
+    async def __call__(
+        self,
+        query: Callable[Concatenate[History, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        def read(directory: Path) -> Result:
+            with closing(History(directory)) as history:
+                return query(history, *args, **kwargs)
+
+        return await asyncio.wrap_future(self._thread.submit(read, self._directory()))
 
 
 def page(history: History, table: Literal["rounds", "evaluations"], after: int, limit: int) -> str:

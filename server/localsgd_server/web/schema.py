@@ -1,9 +1,12 @@
 """The bodies that only the HTTP API uses. The run's own are in `localsgd_common.status`."""
 
+import shlex
+from pathlib import Path
 from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from localsgd_common.hub import QueuedRun, QueueState, StandingSite
 from localsgd_common.limits import MAX_LOCAL_STEPS
 from localsgd_common.status import Event, Metrics, WorstClient
 
@@ -40,11 +43,27 @@ class Change(BaseModel):
     )
 
 
+def quoted_folder(directory: Path) -> str:
+    return shlex.quote(str(directory.absolute()))
+
+
 class RunIdentity(BaseModel):
     """What is being served."""
 
     folder: str = Field(description="The run's folder, quoted for a shell.")
     steerable: bool = Field(description="False if it is only read, with no coordinator behind it.")
+    name: str | None = Field(default=None, description="Its name, if it is one of a hub's runs.")
+    queue_state: QueueState | None = None
+
+
+class HubStatus(BaseModel):
+    """A hub at this moment."""
+
+    folder: str = Field(description="The hub's folder, quoted for a shell.")
+    steerable: bool = Field(description="False if it is only read, with no hub behind it.")
+    runs: dict[QueueState, int] = Field(description="How many are in each state.")
+    running: QueuedRun | None = Field(description="The run whose turn it is.")
+    sites: list[StandingSite]
 
 
 class CurveQuery(BaseModel):

@@ -1,7 +1,9 @@
 import httpx
 import pytest
 
+from localsgd_server.web.serve import serve_hub_http
 from support import chromium
+from support.fake_hub import FakeHub
 from support.fake_run import FakeRun, serving
 
 
@@ -27,6 +29,20 @@ def url(run):
 def http(url):
     with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
         yield client
+
+
+@pytest.fixture
+def hub(tmp_path):
+    hub = FakeHub(tmp_path)
+    yield hub
+    if hub.open:
+        hub.end()
+
+
+@pytest.fixture
+def hub_url(hub):
+    with serving(hub, serve=serve_hub_http) as url:
+        yield url
 
 
 @pytest.fixture(scope="module")

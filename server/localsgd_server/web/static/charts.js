@@ -7,7 +7,7 @@ const TOUCH = matchMedia("(pointer: coarse)");
 
 // The page is useful before this large script has arrived.
 const plotlyLoaded = new Promise((resolve) =>
-  document.head.append(element("script", { src: "static/plotly.min.js", onload: resolve })),
+  document.head.append(element("script", { src: new URL("plotly.min.js", import.meta.url), onload: resolve })),
 );
 
 const themed = (name) => getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
