@@ -100,8 +100,7 @@ class Run:
     @property
     def epsilon(self) -> float | None:
         """Under `privacy`, what this site's data has spent, in this run and in earlier ones."""
-        protection = self._participant.protection
-        return protection.budget.epsilon if protection else None
+        return self._participant.protection.epsilon
 
     @property
     def state_file(self) -> Path:
@@ -119,8 +118,7 @@ class Run:
         Inside a loop over `epochs`, this is one pass, which stops short if training ends.
         Under `privacy`, the batches are Poisson samples of the loader's data set.
         """
-        protection = self._participant.protection
-        return self._loops.batches(protection.sample(loader) if protection else loader)
+        return self._loops.batches(self._participant.protection.sample(loader))
 
     def epochs(self) -> Iterator[int]:
         """Count epochs until training ends. Each turn of the loop is one pass over the data.
@@ -131,8 +129,7 @@ class Run:
 
     def keep_in_step(self, scheduler: LRScheduler) -> None:
         """Do as `scheduler=` does, for a scheduler that is built after `join`."""
-        if protection := self._participant.protection:
-            protection.check_scheduler(unwrap_scheduler(scheduler))
+        self._participant.protection.check_scheduler(unwrap_scheduler(scheduler))
         self._loops.keep_in_step(scheduler)
 
     def log(self, **metrics: SupportsFloat) -> None:

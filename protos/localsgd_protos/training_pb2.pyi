@@ -181,7 +181,7 @@ class Wanted(_message.Message):
     def __init__(self, upload_id: _Optional[int] = ..., upload_chunks: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("task", "round", "rounds", "local_steps", "local_epochs", "seconds", "steps_before", "epochs_before", "evaluate", "config", "rollbacks", "sound_round", "sections", "correction", "proximal", "lean_scale", "rebuild_controls", "control_strength", "control_gain", "global_batch_norm", "absent_share")
+    __slots__ = ("task", "round", "rounds", "local_steps", "local_epochs", "seconds", "steps_before", "epochs_before", "evaluate", "config", "rollbacks", "sound_round", "sections", "correction", "proximal", "lean_scale", "rebuild_controls", "control_strength", "control_gain", "global_batch_norm", "absent_share", "next")
     class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Plan.Task]
@@ -213,6 +213,7 @@ class Plan(_message.Message):
     CONTROL_GAIN_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_BATCH_NORM_FIELD_NUMBER: _ClassVar[int]
     ABSENT_SHARE_FIELD_NUMBER: _ClassVar[int]
+    NEXT_FIELD_NUMBER: _ClassVar[int]
     task: Plan.Task
     round: int
     rounds: int
@@ -234,7 +235,8 @@ class Plan(_message.Message):
     control_gain: float
     global_batch_norm: bool
     absent_share: float
-    def __init__(self, task: _Optional[_Union[Plan.Task, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., seconds: _Optional[float] = ..., steps_before: _Optional[int] = ..., epochs_before: _Optional[int] = ..., evaluate: bool = ..., config: _Optional[str] = ..., rollbacks: _Optional[int] = ..., sound_round: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., proximal: _Optional[float] = ..., lean_scale: _Optional[float] = ..., rebuild_controls: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ..., global_batch_norm: bool = ..., absent_share: _Optional[float] = ...) -> None: ...
+    next: Plan
+    def __init__(self, task: _Optional[_Union[Plan.Task, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., seconds: _Optional[float] = ..., steps_before: _Optional[int] = ..., epochs_before: _Optional[int] = ..., evaluate: bool = ..., config: _Optional[str] = ..., rollbacks: _Optional[int] = ..., sound_round: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., proximal: _Optional[float] = ..., lean_scale: _Optional[float] = ..., rebuild_controls: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ..., global_batch_norm: bool = ..., absent_share: _Optional[float] = ..., next: _Optional[_Union[Plan, _Mapping]] = ...) -> None: ...
 
 class Start(_message.Message):
     __slots__ = ("plan", "ticket", "version", "transfer", "patch_sections", "first_chunk", "counted_round", "control_round", "counted_steps", "best_round")
@@ -279,7 +281,7 @@ class Metric(_message.Message):
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ..., hidden: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("ticket", "upload_id", "total_bytes", "first_chunk", "steps", "step_sum", "plain_sgd", "control_lost", "correction_norm_squared", "compute_seconds", "download_seconds", "metrics", "evaluation", "evaluation_examples", "peak_rate", "effort", "gradient_scale", "idle", "spent", "noise_squared", "fault", "sum", "sums")
+    __slots__ = ("ticket", "upload_id", "total_bytes", "first_chunk", "steps", "step_sum", "plain_sgd", "control_lost", "correction_norm_squared", "compute_seconds", "download_seconds", "overlapped_seconds", "metrics", "evaluation", "evaluation_examples", "peak_rate", "effort", "gradient_scale", "idle", "spent", "noise_squared", "fault", "sum", "sums")
     class SumsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -298,6 +300,7 @@ class Report(_message.Message):
     CORRECTION_NORM_SQUARED_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DOWNLOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    OVERLAPPED_SECONDS_FIELD_NUMBER: _ClassVar[int]
     METRICS_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_FIELD_NUMBER: _ClassVar[int]
     EVALUATION_EXAMPLES_FIELD_NUMBER: _ClassVar[int]
@@ -321,6 +324,7 @@ class Report(_message.Message):
     correction_norm_squared: float
     compute_seconds: float
     download_seconds: float
+    overlapped_seconds: float
     metrics: _containers.RepeatedCompositeFieldContainer[Metric]
     evaluation: _containers.RepeatedCompositeFieldContainer[Metric]
     evaluation_examples: int
@@ -333,7 +337,7 @@ class Report(_message.Message):
     fault: str
     sum: _secure_pb2.SumReply
     sums: _containers.MessageMap[str, Vector]
-    def __init__(self, ticket: _Optional[int] = ..., upload_id: _Optional[int] = ..., total_bytes: _Optional[int] = ..., first_chunk: _Optional[int] = ..., steps: _Optional[int] = ..., step_sum: _Optional[float] = ..., plain_sgd: bool = ..., control_lost: bool = ..., correction_norm_squared: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation_examples: _Optional[int] = ..., peak_rate: _Optional[float] = ..., effort: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., idle: _Optional[_Iterable[int]] = ..., spent: _Optional[_Union[Spent, _Mapping]] = ..., noise_squared: _Optional[float] = ..., fault: _Optional[str] = ..., sum: _Optional[_Union[_secure_pb2.SumReply, _Mapping]] = ..., sums: _Optional[_Mapping[str, Vector]] = ...) -> None: ...
+    def __init__(self, ticket: _Optional[int] = ..., upload_id: _Optional[int] = ..., total_bytes: _Optional[int] = ..., first_chunk: _Optional[int] = ..., steps: _Optional[int] = ..., step_sum: _Optional[float] = ..., plain_sgd: bool = ..., control_lost: bool = ..., correction_norm_squared: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ..., overlapped_seconds: _Optional[float] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation_examples: _Optional[int] = ..., peak_rate: _Optional[float] = ..., effort: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., idle: _Optional[_Iterable[int]] = ..., spent: _Optional[_Union[Spent, _Mapping]] = ..., noise_squared: _Optional[float] = ..., fault: _Optional[str] = ..., sum: _Optional[_Union[_secure_pb2.SumReply, _Mapping]] = ..., sums: _Optional[_Mapping[str, Vector]] = ...) -> None: ...
 
 class Vector(_message.Message):
     __slots__ = ("values",)

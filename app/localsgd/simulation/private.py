@@ -45,7 +45,7 @@ class PrivateStepper(AutogradStepper):
         if (client := self.clients.get(work.clients[0])) is None:
             return super().train(work)
         protection, (report,) = client.protection, work.reports
-        if not protection.begin_round(work.starts[0].plan, counted_steps=0):
+        if protection.begin_round(work.starts[0].plan, counted_steps=0):
             raise RunFailedError(f"client {work.clients[0]} has no privacy budget left")
         # A wild gradient would be clipped.
         losses = super().train(replace(work, batches=client.draw(work.steps), spikes={}))

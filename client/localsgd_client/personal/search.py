@@ -13,7 +13,7 @@ from localsgd_client.personal.batches import are_the_same_rows, check_batches
 from localsgd_client.personal.contest import Contest, Gain
 from localsgd_client.personal.held_out import HeldOut, Loss, same_randomness
 from localsgd_client.personal.tuning import Snapshot, Tuner
-from localsgd_client.training.participant import is_in_a_run
+from localsgd_client.training.process import is_in_a_run
 from localsgd_common.errors import SettingsError
 
 MIN_PARTS = 5

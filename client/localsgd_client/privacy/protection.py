@@ -20,13 +20,14 @@ from localsgd_client.privacy.noise_length import NoiseLength
 from localsgd_client.privacy.randomness import SecretRandom
 from localsgd_client.privacy.sampling import People, PoissonLoader, Sampling
 from localsgd_client.privacy.terms import Privacy
+from localsgd_client.privacy.unprotected import Unprotected
 from localsgd_common.errors import PrivacyError
 from localsgd_protos import training_pb2 as pb
 
 logger = logging.getLogger("localsgd.client")
 
 
-class Protection:
+class Protection(Unprotected):
     """Holds a loop to one `backward` and one step for each Poisson sample, and pays for each."""
 
     def __init__(
@@ -65,6 +66,10 @@ class Protection:
                 check = OwnHook(_check_statistics, name)
                 self._hooks.enter_context(layer.register_forward_pre_hook(check))
 
+    @property
+    def epsilon(self) -> float:
+        return self.budget.epsilon
+
     def close(self) -> None:
         """Give the model back to ordinary training, and the ledger to other runs."""
         self._is_closed = True
@@ -76,14 +81,14 @@ class Protection:
     def sample(self, loader: object) -> PoissonLoader:
         return PoissonLoader(loader, self.people, self.count, self.expect)
 
-    def begin_round(self, plan: pb.Plan, counted_steps: int) -> bool:
-        """The model holds the global weights. Return whether the budget can pay for the round."""
+    def begin_round(self, plan: pb.Plan, counted_steps: int) -> PrivacyError | None:
         refusals.check_plan(plan)
         self.budget.ledger.require_steps(counted_steps)
         self._plan = plan
         self._noise_length.take()
         self._buffers = {name: each.clone() for name, each in self._lasting_buffers().items()}
-        return self.budget.begin_round(plan.rounds - plan.round + 1, plan.rounds)
+        is_paid = self.budget.begin_round(plan.rounds - plan.round + 1, plan.rounds)
+        return None if is_paid else self.budget.exhausted()
 
     def expect(self, sampling: Sampling, people: int, opens_pass: bool) -> None:
         """The loop is about to get a sample of this many people."""
@@ -112,6 +117,9 @@ class Protection:
         self._gradients.rest()
         self._noise_length.add_step(self._gradients.deviation)
 
+    def flush(self) -> None:
+        self.budget.ledger.flush()
+
     def clear_to_join(self, join: pb.Join) -> None:
         """Pay for the noisy count, and put it in place of the true one."""
         join.spent.CopyFrom(self._spent())
@@ -139,7 +147,7 @@ class Protection:
 
     def _spent(self) -> pb.Spent:
         """Flush the ledger, and return what it adds up to."""
-        self.budget.ledger.flush()
+        self.flush()
         return pb.Spent(epsilon=self.budget.epsilon, delta=self.budget.privacy.delta)
 
     def _pay(self, sampling: Sampling) -> float:

@@ -1,34 +1,23 @@
 """One round from a client's side: take the global model, let the user's loop step, and answer."""
 
-import atexit
 import contextlib
 import logging
-import signal
-import sys
-import threading
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar, cast
+from collections.abc import Callable
+from typing import TypeVar, cast
 
 import torch
-from torch import nn
 
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.exchange import Bystander, Exchange, Order
 from localsgd_client.connection.link import Patience
 from localsgd_client.model.weights import Weights
+from localsgd_client.privacy.unprotected import Unprotected
 from localsgd_client.secure.keyring import FolderStore
 from localsgd_client.training import forms
 from localsgd_client.training.bookmark import Bookmark
 from localsgd_client.training.keeper import Keeper
 from localsgd_client.training.master_weights import masters_following
-from localsgd_client.training.metrics import (
-    Evaluate,
-    MetricLog,
-    add_appraisal,
-    mean_of,
-    read_metrics,
-    show_model,
-)
+from localsgd_client.training.metrics import MetricLog, mean_of
 from localsgd_client.training.optimizers import (
     check_optimizers,
     idle_places,
@@ -36,49 +25,22 @@ from localsgd_client.training.optimizers import (
     plain_rate,
     trained_parameters,
 )
+from localsgd_client.training.process import noted_as_training, unwinding_on_sigterm
 from localsgd_client.training.protecting import protect
 from localsgd_client.training.ranks import Ranks
 from localsgd_client.training.saved_state import StateFile
 from localsgd_client.training.schedule import Move, Schedule
 from localsgd_client.training.site import Site
 from localsgd_client.training.steps import Steps
+from localsgd_client.training.viewers import Viewers
 from localsgd_common.errors import ModelError, SettingsError
 from localsgd_protos import training_pb2 as pb
-
-if TYPE_CHECKING:
-    from localsgd_client.privacy.protection import Protection
 
 logger = logging.getLogger("localsgd.client")
 
 Result = TypeVar("Result")
 # A pass is taken to be endless once it has this many more steps than the site has examples.
 SPARE_STEPS = 10_000
-_training: set["Participant"] = set()
-
-
-def is_in_a_run(model: nn.Module) -> bool:
-    """Whether a run that is still training holds any of the model's parameters."""
-    own = set(model.parameters())
-    return any(not own.isdisjoint(each.site.model.parameters()) for each in list(_training))
-
-
-@contextlib.contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
-    """Let SIGTERM leave the run on its way out, unless the program has a handler of its own."""
-
-    def leave(number: int, frame: object) -> None:
-        sys.exit(128 + number)
-
-    def swap(old: object, new: Any) -> None:
-        in_main = threading.current_thread() is threading.main_thread()
-        if in_main and signal.getsignal(signal.SIGTERM) is old:
-            signal.signal(signal.SIGTERM, new)
-
-    swap(signal.SIG_DFL, leave)
-    try:
-        yield
-    finally:
-        swap(leave, signal.SIG_DFL)
 
 
 class Participant:
@@ -98,22 +60,19 @@ class Participant:
         self.is_paced = False
         """A trainer calls `after_step` between its batches, so no round ends inside a step."""
         self.best_round: int | None = None
-        self.protection: Protection | None = None
+        self.protection = Unprotected()
         self.exchange = Bystander()
         self.bookmark = Bookmark()
         self._ranks = ranks
         self._sums_gradients = False
         self._log_is_spoiled = False
-        self._callback = ""
-        """The name of the user's function that is looking at the global model."""
-        self._shown = 0, 0
-        self._has_joined = False
-        """`join` has returned, so `on_model` can refer to the run."""
+        self._viewers = Viewers(site, ranks, self._load_global_model, lambda: self.training)
         self._pass_began = 0
         self._has_left = False
         self._loop_has_ended = self._has_warned_of_steps = False
+        self._while_training = contextlib.ExitStack()
         self._cleanup = contextlib.ExitStack()
-        self._cleanup.enter_context(_unwinding_on_sigterm())
+        self._cleanup.enter_context(unwinding_on_sigterm())
         self._cleanup.callback(ranks.close)
 
     def join(self, endpoint: Endpoint, patience: Patience) -> None:
@@ -138,14 +97,12 @@ class Participant:
         join.device = str(device) if ranks.size == 1 else f"{ranks.size} × {device.type}"
         join.plain_rate = plain_rate(self.optimizers[0]) if self.steps.plain else 0.0
         join.evaluates = site.evaluate is not None
-        if self.protection:
-            self.protection.clear_to_join(join)
+        self.protection.clear_to_join(join)
         self.exchange.join(join)
         self.training = True
-        _training.add(self)
-        atexit.register(self._report_early_exit)
+        self._while_training.enter_context(noted_as_training(site.model, self._report_early_exit))
         self._await_round()
-        self._has_joined = True
+        self._viewers.has_joined = True
 
     @property
     def weights(self) -> Weights:
@@ -204,10 +161,8 @@ class Participant:
 
     def _stop_training(self) -> None:
         self.training = False
-        _training.discard(self)
-        atexit.unregister(self._report_early_exit)
-        if self.protection:  # Nothing leaves from now on.
-            self.protection.close()
+        self._while_training.close()
+        self.protection.close()
 
     def _report_early_exit(self) -> None:
         """A script without `with` has nobody to raise for it."""
@@ -251,10 +206,7 @@ class Participant:
     # Each round
 
     def _after_step(self) -> None:
-        if self._callback:
-            raise SettingsError(
-                f"`{self._callback}` stepped the run's optimizer; let it tune a copy instead"
-            )
+        self._viewers.forbid_step()
         if self._log_is_spoiled:  # The loop has since logged the loss that diverged.
             self._log_is_spoiled = False
             self.log.take()
@@ -268,8 +220,7 @@ class Participant:
                 self._loop_has_ended = False
             self._load_final_weights()
             return
-        if self.protection:
-            self.protection.after_step()
+        self.protection.after_step()
         if self.schedule.counts_passes:
             self._require_passes()
         if not self.is_paced:
@@ -300,12 +251,8 @@ class Participant:
         report.idle.extend(idle_places(trained, weights.parameters(), weights.layout, self._data))
         report.metrics.extend(mean_of(logged))
         report.compute_seconds = self.schedule.seconds
-        self._clear_to_send()
+        self.protection.clear_to_send(report)
         self.exchange.send_update(steps.mean_gradient() if self._sums_gradients else None)
-
-    def _clear_to_send(self) -> None:
-        if self.protection:
-            self.protection.clear_to_send(self.exchange.report)
 
     def _capture(self) -> dict[str, float]:
         self.exchange.capture()
@@ -314,8 +261,7 @@ class Participant:
     def _await_round(self) -> None:
         """Block until there are steps to take, the run has finished, or a callback has left it."""
         while self.training:
-            if self.protection:  # The steps of an abandoned round live on in the optimizer.
-                self.protection.budget.ledger.flush()
+            self.protection.flush()  # The steps of an abandoned round live on in the optimizer.
             order = self._lead(Exchange.next_order)
             self.best_round = order.best_round
             if order.plan is None:
@@ -326,20 +272,19 @@ class Participant:
             if order.plan.task == pb.Plan.TRAIN:
                 self._require_budget(order.plan, order.counted_steps)
                 return
-            self._clear_to_send()
+            self.protection.clear_to_send(self.exchange.report)
             self.exchange.send_report()
 
     def _require_budget(self, plan: pb.Plan, counted_steps: int) -> None:
         """Leave the run, and say why, if the site's privacy budget cannot pay for this round."""
-        protection = self.protection
-        if not (protection and self.training) or protection.begin_round(plan, counted_steps):
+        if not self.training or not (error := self.protection.begin_round(plan, counted_steps)):
             return
-        self._clear_to_send()
+        self.protection.clear_to_send(self.exchange.report)
         self.exchange.report.spent.exhausted = True
         self.exchange.send_report()
-        if not self._has_joined:
-            raise protection.budget.exhausted()
-        logger.warning("leaving before round %d: %s", plan.round, protection.budget.exhausted())
+        if not self._viewers.has_joined:
+            raise error
+        logger.warning("leaving before round %d: %s", plan.round, error)
         self.leave()
 
     def _merge(self, plan: pb.Plan, order: Order) -> None:
@@ -355,15 +300,7 @@ class Participant:
         self.bookmark.write()
         if self.keeper.has_something_to_write:
             self._lead(self.keeper.write)
-        if plan.evaluate and self.site.evaluate:
-            self._evaluate(self.site.evaluate)
-        if plan.evaluate and self.site.appraise and not self.protection:
-            appraisal = self.site.appraise(plan.round - 1, plan.task == pb.Plan.FINISH)
-            add_appraisal(self.exchange.report, *appraisal)
-        # The same model may come twice: to evaluate and then to train, or for a second try.
-        shown, self._shown = self._shown, (plan.round, plan.rollbacks)
-        if self.site.on_model and self._has_joined and shown != self._shown:
-            self._show("on_model", self.site.on_model)
+        self._viewers.show(plan, self.exchange.report)
         if self.training:  # A callback may have left the run.
             self.keeper.batch_norms.begin()
         self.schedule.start_clock()
@@ -379,22 +316,8 @@ class Participant:
         anchor = self._weights.layout.parameter_vector(self._data)
         return anchor if shift is None else anchor.sub(shift, alpha=1 / order.proximal)
 
-    def _evaluate(self, evaluate: Evaluate) -> None:
-        own = read_metrics(self._show("evaluate", evaluate), "evaluate")
-        if self.training:
-            report = self.exchange.report
-            report.evaluation.extend(mean_of(self._ranks.each(lambda: own)))
-            report.evaluation_examples = self.site.evaluation_examples
-
-    def _show(self, name: str, function: Callable[[nn.Module], object]) -> object:
-        self._callback = name
-        try:
-            result = show_model(self.site.model, function)
-        finally:
-            self._callback = ""
-        # A function that called `model.train()` has moved the BatchNorm statistics.
+    def _load_global_model(self) -> None:
         self._weights.load(self._data)
-        return result
 
     def _load_last_model(self) -> None:
         self._weights.load(self._data)

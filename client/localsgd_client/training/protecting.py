@@ -2,19 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
 from localsgd_client.model.weights import Weights
 from localsgd_client.privacy.ledger import Ledger
+from localsgd_client.privacy.unprotected import Unprotected
 from localsgd_client.training.ranks import Ranks
 from localsgd_client.training.site import Site
 from localsgd_common.errors import PrivacyError
 from localsgd_common.files import default_state_folder
-
-if TYPE_CHECKING:
-    from localsgd_client.privacy.protection import Protection
 
 
 def protect(
@@ -24,10 +21,10 @@ def protect(
     ranks: Ranks,
     run_id: str,
     name: str,
-) -> "Protection | None":
+) -> Unprotected:
     """Return the site's protection, if it has `privacy`. That holds the ledger until it closes."""
     if (privacy := site.privacy) is None:
-        return None
+        return Unprotected()
     from localsgd_client.privacy.protection import Protection
     from localsgd_client.privacy.randomness import SecretRandom
     from localsgd_client.privacy.refusals import ONE_PROCESS
