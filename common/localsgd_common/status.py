@@ -1,5 +1,6 @@
 """What a run reports about itself: the schema of `/status`, `/rounds` and the stored history."""
 
+import re
 from collections.abc import Mapping
 from typing import Annotated, Literal
 
@@ -21,6 +22,16 @@ Summed = Annotated[
     dict[str, list[str]],
     Field(description="For each site, its metrics that only a secure sum holds."),
 ]
+LOWER_IS_BETTER = re.compile(
+    r"loss|error|perplexity|entropy|(\b|_)(r?mse|mae|mape|nll|ppl|wer|cer|err|brier|gap)(\b|_)",
+    re.I,
+)
+
+
+def metric_sign(metric: str, mode: str | None = None) -> int:
+    """Return 1 if a metric should rise and −1 if it should fall: by `mode`, or else by its name."""
+    falls = mode == "min" if mode else LOWER_IS_BETTER.search(metric)
+    return -1 if falls else 1
 
 
 def sites_behind(metric: str, by_site: Mapping[str, Metrics], summed: Summed) -> set[str]:

@@ -11,7 +11,7 @@ from rich.progress import Progress
 from rich.table import Table
 from rich.text import Text
 
-from localsgd.simulation.plots import Line, Panel, draw
+from localsgd.plots import Line, Panel, draw
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.result import Point, Result
 from localsgd.simulation.simulator import simulate

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from localsgd_common.settings import Settings
-from localsgd_common.status import RoundRecord
-from localsgd_server.run.evaluation import metric_sign
+from localsgd_common.status import RoundRecord, metric_sign
 
 
 @dataclass(frozen=True)
@@ -60,4 +59,4 @@ class Result:
 
     def reaches(self, point: Point, metric: str, value: float) -> bool:
         found = point.metrics.get(metric, math.nan)
-        return (found - value) * metric_sign(metric, self.settings) >= 0
+        return (found - value) * metric_sign(metric, self.settings.metric_mode) >= 0

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from localsgd.simulation.plots import Panel, draw
+from localsgd.plots import Panel, draw
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.report import Row, curve, simulate_with_progress, write_csv, writing_to
 from localsgd.simulation.result import Result

@@ -6,13 +6,13 @@ and a step of the outer optimizer that leaves the weights huge or not finite.
 """
 
 import math
-import re
 import statistics
 from collections.abc import Callable, Container, Iterable, Sequence
 
 from pydantic import BaseModel
 
 from localsgd_common.errors import RunFailedError
+from localsgd_common.status import LOWER_IS_BETTER
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.diagnostics import is_withheld
 from localsgd_server.learning.guard import NO_SIZE, Size, weight_sizes
@@ -31,10 +31,6 @@ OUTER_GROWTH = 100.0
 OVER_MODEL, OVER_NEXT = 100.0, 1e4
 # An update below this share of the model's length is calm, however it compares with the first.
 SMALL = 0.1
-LOWER_IS_BETTER = re.compile(
-    r"loss|error|perplexity|entropy|(\b|_)(r?mse|mae|mape|nll|ppl|wer|cer|err|brier|gap)(\b|_)",
-    re.I,
-)
 
 
 class BlownUpError(RunFailedError):

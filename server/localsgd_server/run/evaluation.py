@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from localsgd_common.settings import Settings
-from localsgd_common.status import Evaluation, Metrics, WorstClient, sites_behind
+from localsgd_common.status import Evaluation, Metrics, WorstClient, metric_sign, sites_behind
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.diagnostics import (
     as_metrics,
@@ -19,20 +19,8 @@ from localsgd_server.learning.diagnostics import (
     unknown_means,
     weighted_means,
 )
-from localsgd_server.learning.health import LOWER_IS_BETTER
 from localsgd_server.run.roster import Roster
 from localsgd_server.run.round import some
-
-
-def metric_sign(metric: str, settings: Settings) -> int:
-    """Return 1 if the metric that picks the best model should rise, and −1 if it should fall."""
-    if settings.metric_mode:
-        return 1 if settings.metric_mode == "max" else -1
-    return _usual_sign(metric)
-
-
-def _usual_sign(metric: str) -> int:
-    return -1 if LOWER_IS_BETTER.search(metric) else 1
 
 
 @dataclass(frozen=True)
@@ -213,4 +201,4 @@ class Scoreboard:
         return None if value is None else self._sign(self.metric or "") * value
 
     def _sign(self, metric: str) -> int:
-        return metric_sign(metric, self._settings) if metric == self.metric else _usual_sign(metric)
+        return metric_sign(metric, self._settings.metric_mode if metric == self.metric else None)
