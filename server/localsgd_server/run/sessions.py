@@ -98,6 +98,9 @@ class Sessions:
             local_steps=0 if steps == "auto" else steps,
             local_epochs=epochs,
             secure_sites=settings.clients if settings.secure_aggregation else 0,
+            quorum=settings.least_in_sum if settings.secure_aggregation else settings.quorum,
+            round_seconds=settings.round_seconds,
+            target=settings.target,
         )
 
     def join(self, name: str, stream: Stream, join: pb.Join) -> Connection:
