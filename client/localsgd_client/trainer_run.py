@@ -20,6 +20,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.link import Patience, read_welcome
+from localsgd_client.model.sharded import fsdp_modules
 from localsgd_client.run import Run, join
 from localsgd_client.trainer_origin import Origin
 from localsgd_client.trainer_progress import Progress, measure_progress
@@ -102,6 +103,11 @@ class TrainerRun:
         **defaults: Any,
     ) -> None:
         """`validate` runs the trainer's validation. `defaults` are further arguments of `join`."""
+        if fsdp_modules(model):  # A trainer's own checkpoints and validation would see shards.
+            raise ModelError(
+                f"{type(self).__name__} does not support the trainer's FSDP strategies; use DDP, "
+                "or call `localsgd.join` in a plain loop with `fully_shard`"
+            )
         examples = size_of(loader) if self._examples is None else self._examples
         if examples is None:
             raise SettingsError("the training data has no length, so give `examples`")

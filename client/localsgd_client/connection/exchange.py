@@ -12,7 +12,7 @@ from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.link import Link, Patience
 from localsgd_client.connection.outgoing import Outgoing
 from localsgd_client.connection.replica import Replica
-from localsgd_client.model.weights import Weights
+from localsgd_client.model.weights import Source
 from localsgd_client.policy import Policy
 from localsgd_client.secure.keyring import Keyring, Store
 from localsgd_client.secure.masker import Masker
@@ -72,7 +72,7 @@ class Bystander:
         """Whether the round under way no longer matters."""
         return False
 
-    def prepare(self, welcome: pb.Welcome, weights: Weights) -> Tensor:
+    def prepare(self, welcome: pb.Welcome, weights: Source) -> Tensor:
         """Return the memory that will hold each global model."""
         self._weights = weights
         return allocate(weights.layout.nbytes)
@@ -138,7 +138,7 @@ class Exchange(Bystander):
             self._masker = Masker(keyring, welcome.run_id, self._policy)
         return welcome
 
-    def prepare(self, welcome: pb.Welcome, weights: Weights) -> Tensor:
+    def prepare(self, welcome: pb.Welcome, weights: Source) -> Tensor:
         codec = make_codec(welcome.compression, welcome.top_k)
         self._weights = weights
         self._replica = Replica(Framings(weights.layout, codec, welcome.sections))

@@ -7,6 +7,7 @@ forward pass. So they are hashed once, at `join`, and a stand-in takes their pla
 import torch
 from torch import Tensor, nn
 
+from localsgd_client.model.sharded import is_sharded
 from localsgd_common.model.layout import DTYPES, digest
 
 KEEP_BASE_LOCAL = 'a quantised base needs a run with the setting `frozen = "local"`'
@@ -22,7 +23,11 @@ def quantised_keys(module: nn.Module) -> set[str]:
     frozen = {k: p for k, p in module._parameters.items() if p is not None and not p.requires_grad}
     if "qweight" in module._buffers:  # GPTQ and AWQ keep the whole layer in buffers.
         return {*module._buffers, *frozen}
-    packed = {key for key, parameter in frozen.items() if _is_packed(parameter)}
+    packed = {
+        key
+        for key, parameter in frozen.items()
+        if not is_sharded(parameter) and _is_packed(parameter)
+    }
     return packed | ({"bias"} & frozen.keys()) if packed else set()
 
 

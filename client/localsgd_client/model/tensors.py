@@ -10,9 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from localsgd_client.model.quantised import KEEP_BASE_LOCAL, is_dense, quantised_keys, stand_in
+from localsgd_client.model.sharded import is_sharded, local
 from localsgd_common.errors import ModelError, SettingsError
 
 KEEP_PRIVATE = "list it in `private` to keep it on this client"
+_OTHER_SHARDS = {"_fsdp_flattened": "FSDP1", "_is_flat_param": "FSDP1", "ds_id": "DeepSpeed"}
 
 
 @dataclass
@@ -145,17 +147,17 @@ def _match(patterns: Sequence[str], names: list[str]) -> set[str]:
 def _require_whole(name: str, tensor: Tensor) -> None:
     if nn.parameter.is_lazy(tensor):
         raise ModelError(f"`{name}` is lazy and has no shape yet; run one batch before joining")
-    # These are the marks of DTensor, of the first FSDP, and of DeepSpeed's ZeRO-3.
-    if any(
-        hasattr(tensor, m) for m in ("device_mesh", "_fsdp_flattened", "_is_flat_param", "ds_id")
-    ):
-        raise ModelError(f"`{name}` is sharded; each rank must hold the whole model, as under DDP")
+    for mark, library in _OTHER_SHARDS.items():
+        if hasattr(tensor, mark):
+            raise ModelError(f"`{name}` is sharded by {library}; use FSDP2's `fully_shard`, or DDP")
     if tensor.is_meta:
         raise ModelError(f"`{name}` is on the meta device and has no values; load them first")
 
 
 def _require_dense(entry: Entry) -> None:
-    if not is_dense(tensor := entry.tensor):
+    if not is_dense(tensor := local(entry.tensor)):
+        if is_sharded(entry.tensor):
+            raise ModelError(f"`{entry.name}` is a {type(tensor).__name__}, and cannot be sharded")
         kind = type(tensor).__name__ if tensor.layout == torch.strided else tensor.layout
         raise entry.refusal(f"is {kind}, and only dense tensors travel")
 
@@ -165,14 +167,14 @@ def _require_apart(shared: list[Entry], private: list[Entry]) -> None:
     spans = []
     for entries, is_private in ((shared, False), (private, True)):
         for entry in entries:
-            tensor = entry.tensor
+            tensor, trains = local(entry.tensor), entry.tensor.requires_grad
             if is_dense(tensor) and tensor.numel():
                 last = sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
                 # On MPS a storage's address is only a handle, so two storages cannot be compared.
                 storage = 0 if tensor.is_cpu else tensor.untyped_storage().data_ptr()
                 start, space = tensor.data_ptr(), f"{tensor.device} {storage}"
                 stop = start + (last + 1) * tensor.element_size()
-                spans.append((space, start, stop, entry.name, is_private, tensor.requires_grad))
+                spans.append((space, start, stop, entry.name, is_private, trains))
     reach = ("", 0, "", False, False)  # Of the tensor that ends furthest so far.
     for space, start, stop, name, is_private, trains in sorted(spans):
         overlaps = space == reach[0] and start < reach[1]

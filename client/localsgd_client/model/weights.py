@@ -3,11 +3,13 @@
 from bisect import bisect_right
 from collections.abc import Sequence
 from operator import getitem, is_
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
 
 from localsgd_client.model import staging
+from localsgd_client.model.sharded import fsdp_modules, is_sharded, local
 from localsgd_client.model.tensors import KEEP_PRIVATE, Entry, find_tensors
 from localsgd_common.errors import ModelError
 from localsgd_common.model.layout import (
@@ -25,18 +27,34 @@ from localsgd_common.model.layout import (
 from localsgd_protos import training_pb2 as pb
 
 
+class Source(Protocol):
+    """A whole model, as an upload reads it. `Weights` describes each method."""
+
+    layout: Layout
+
+    def capture(self) -> None: ...
+
+    def parts(self, start: int, stop: int) -> list[memoryview]: ...
+
+    def parameter_vector(self) -> Tensor: ...
+
+
 class Weights:
     """The tensors of `model` that take part: all but those that match a `private` pattern.
 
-    Each round is `capture`, any number of `parts`, and `load`.
+    Each round is `capture`, any number of `parts`, and `load`. Of a sharded tensor, the layout
+    has only this rank's part.
     """
 
     def __init__(self, model: nn.Module, private: Sequence[str], frozen_stay: bool = False) -> None:
         shared, self.private = find_tensors(model, private, frozen_stay)
-        self.layout = Layout(pb.Layout(tensors=map(_describe, shared), frozen_stay=frozen_stay))
+        self.is_sharded = any(is_sharded(entry.tensor) for entry in (*shared, *self.private))
+        self._fsdp_modules = fsdp_modules(model) if self.is_sharded else []
+        message = pb.Layout(tensors=map(_describe, shared), frozen_stay=frozen_stay)
+        self.layout = Layout(message, may_be_empty=self.is_sharded)
         by_name = {entry.name: entry for entry in shared}
         self._digests = {
-            slot.name: slot.digest or digest(by_name[slot.name].tensor)
+            slot.name: slot.digest or digest(local(by_name[slot.name].tensor))
             for slot in self.layout.slots
             if slot.kind == FROZEN
         }
@@ -48,7 +66,8 @@ class Weights:
         links = [(m._modules, key) for m in model.modules() for key in m._modules]
         self._parents, self._child_keys = [link[0] for link in links], [link[1] for link in links]
         self._children = [parent[key] for parent, key in links]
-        self._tensors = [entry.tensor for entry in entries]
+        self._held = self._tensors = [entry.tensor for entry in entries]
+        """As the model holds them, and their values on this rank."""
         self._addresses: list[int] = []
         self._frozen_marks: list[object] = [None] * (len(entries) - self._moving)
         self._captures = 0
@@ -64,15 +83,19 @@ class Weights:
 
     def parameters(self) -> list[Tensor]:
         """Return the trainable tensors, in the order of `layout.parameters`."""
-        return self._tensors[: len(self.layout.parameters)]
+        return self._held[: len(self.layout.parameters)]
+
+    def others(self) -> list[Tensor]:
+        """Return the buffers, and then the frozen tensors."""
+        return self._held[len(self.layout.parameters) :]
 
     def moving(self) -> list[Tensor]:
-        """Return the tensors that a round can change: the trainable ones, and then the buffers."""
+        """Return the values that a round can change: the trainable ones, and then the buffers."""
         self._locate()
         return self._tensors[: self._moving]
 
     def frozen(self) -> list[Tensor]:
-        return self._tensors[self._moving :]
+        return self._held[self._moving :]
 
     def parameter_vector(self) -> Tensor:
         """Return the parameters as `capture` found them, in memory that the next call reuses."""
@@ -85,10 +108,14 @@ class Weights:
             position += len(part)
         return self.layout.parameter_vector(self._gathered)
 
-    def capture(self) -> None:
-        """Check that this is still the model that joined, and make its bytes ready for `parts`."""
+    def check(self) -> None:
+        """Raise unless this is still the model that joined."""
         self._locate()
         self._check_frozen()
+
+    def capture(self) -> None:
+        """Check the model, and make its bytes ready for `parts`."""
+        self.check()
         self._copied = None
         if self._staging:
             self._staging.fetch([self._tensors[index] for index in self._staged])
@@ -138,20 +165,23 @@ class Weights:
 
     def _locate(self) -> None:
         """Follow tensors that have been replaced or moved. When none has, this is quick."""
+        for module in self._fsdp_modules:  # A forward pass may have left whole copies in place.
+            module.reshard()
         try:
             children = map(getitem, self._parents, self._child_keys)
             same_modules = all(map(is_, children, self._children))
-            tensors = list(map(getitem, self._stores, self._keys))
+            held = list(map(getitem, self._stores, self._keys))
+            tensors = list(map(local, held)) if self.is_sharded else held
             addresses = list(map(Tensor.data_ptr, tensors))
         except (KeyError, TypeError):
             same_modules = False
         if not same_modules:
             raise ModelError("a module or tensor was replaced or removed after `join`")
-        if not all(map(is_, tensors, self.parameters())):
+        if not all(map(is_, held, self.parameters())):
             # The optimizer still holds the old one.
-            slot = self.layout.slots[list(map(is_, tensors, self._tensors)).index(False)]
+            slot = self.layout.slots[list(map(is_, held, self._held)).index(False)]
             raise ModelError(f"`{slot.name}` was replaced after `join`; copy into it instead")
-        self._tensors = tensors
+        self._held, self._tensors = held, tensors
         if addresses != self._addresses:
             self._map_bytes(addresses)
 
@@ -177,13 +207,15 @@ class Weights:
         self._captures += 1
         if not (frozen := self.frozen()):
             return
-        marks: list[object] = [(t.is_inference() or t._version, t.data_ptr()) for t in frozen]
+        marks: list[object] = [
+            (t.is_inference() or t._version, local(t).data_ptr()) for t in frozen
+        ]
         # A write through `.data` or to an inference tensor leaves no mark, so some rounds hash all.
         thorough = self._captures in (1, 2, 100, 10_000)
         slots = self.layout.slots[self._moving :]
         for slot, tensor, now, then in zip(slots, frozen, marks, self._frozen_marks, strict=True):
             suspect = thorough or now != then or tensor.requires_grad
-            if suspect and digest(tensor) != self._digests[slot.name]:
+            if suspect and digest(local(tensor)) != self._digests[slot.name]:
                 raise ModelError(
                     f"`{slot.name}` was frozen at `join` and has changed, so the other clients "
                     f"would never see it; make it trainable before joining, or {KEEP_PRIVATE}"
@@ -209,13 +241,13 @@ def _require_unchanged(slot: Slot, tensor: Tensor) -> None:
 
 
 def _describe(entry: Entry) -> pb.TensorSpec:
-    name, tensor, dtype = entry.name, entry.tensor, dtype_name(entry.tensor.dtype)
+    name, tensor, dtype = entry.name, local(entry.tensor), dtype_name(entry.tensor.dtype)
     if dtype not in DTYPES:
         raise entry.refusal(f"is {dtype}, which cannot travel")
     if entry.key in ("min_val", "max_val") and tensor.isinf().all():
         raise ModelError(f"`{name}` is an observer's, and has seen no data; run one batch first")
     spec = pb.TensorSpec(name=name, ties=entry.names[1:], dtype=dtype, shape=tensor.shape)
-    if isinstance(tensor, nn.Parameter):
+    if isinstance(entry.tensor, nn.Parameter):
         spec.kind = FROZEN if entry.frozen else PARAMETER
     else:
         spec.kind = FROZEN if _is_constant(tensor) else BUFFER

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer, SparseAdam
 
+from localsgd_client.model.sharded import local
 from localsgd_client.model.weights import Weights
 
 
@@ -36,6 +37,7 @@ class GradientTerm:
 
     def __init__(self, optimizers: Sequence[Optimizer], weights: Weights) -> None:
         self._layout = layout = weights.layout
+        self._is_sharded = weights.is_sharded
         self._term = torch.empty(layout.parameter_count, dtype=layout.working_dtype, device="cpu")
         self._term_parts = layout.split(self._term)
         self._sum = self._term[:0]
@@ -84,6 +86,9 @@ class GradientTerm:
                 else gradient
                 for each in batch.parameters
             ]
+            values = batch.parameters
+            if self._is_sharded:
+                gradients, values = list(map(local, gradients)), list(map(local, values))
             if self._summing and first:
                 sound = gradients
                 if overflow is not None:
@@ -93,10 +98,10 @@ class GradientTerm:
             if not self._adding:
                 continue
             if self._proximal and gradients[0].element_size() > 2:
-                torch._foreach_add_(gradients, batch.parameters, alpha=batch.sign * self._proximal)
+                torch._foreach_add_(gradients, values, alpha=batch.sign * self._proximal)
                 torch._foreach_add_(gradients, batch.terms, alpha=-batch.sign * self._proximal)
             elif self._proximal:  # In 16 bits, μy would round the gradient away before μx left.
-                pull = torch._foreach_sub(batch.parameters, batch.terms)
+                pull = torch._foreach_sub(values, batch.terms)
                 torch._foreach_add_(gradients, pull, alpha=batch.sign * self._proximal)
             else:
                 torch._foreach_add_(gradients, batch.terms, alpha=batch.sign)
@@ -145,7 +150,7 @@ class GradientTerm:
             if device.type == "cpu" and dtype == self._term.dtype:
                 batch.terms = [self._term_parts[place] for place in batch.places]
             else:
-                batch.terms = [torch.empty_like(parameter) for parameter in parameters]
+                batch.terms = [torch.empty_like(local(parameter)) for parameter in parameters]
             batches.append(batch)
         return batches
 
@@ -156,7 +161,7 @@ class GradientTerm:
             wide = torch.promote_types(batch.parameters[0].dtype, torch.float32)
             batch.sums = [
                 self._sum_parts[place] if each.is_cpu else torch.empty_like(each, dtype=wide)
-                for place, each in zip(batch.places, batch.parameters, strict=True)
+                for place, each in zip(batch.places, map(local, batch.parameters), strict=True)
             ]
 
     def _dense_gradient(self, parameter: Tensor, optimizer: Optimizer) -> Tensor:

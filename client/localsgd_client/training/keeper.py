@@ -23,7 +23,7 @@ logger = logging.getLogger("localsgd.client")
 class Keeper:
     """A `state_dir` gets everything. Without one, the default folder gets the private tensors.
 
-    Only the first rank calls `read` and `write`.
+    Only the first rank calls `read` and `write`, with the whole site's `state`.
     """
 
     def __init__(
@@ -68,12 +68,13 @@ class Keeper:
         self.batch_norms.restore(state)
         self._rollbacks = state["rollbacks"]
 
-    def write(self, exchange: Exchange) -> None:
+    def state(self) -> dict[str, Any]:
         everything = self._site.state_dir is not None
         state = self._local.state(everything) | {"rollbacks": self._rollbacks}
-        if everything:
-            state |= self._best.state() | self.batch_norms.state() | {"exchange": exchange.state()}
-        self.file.save(state)
+        return state | self._best.state() | self.batch_norms.state() if everything else state
+
+    def write(self, state: dict[str, Any], exchange: Exchange) -> None:
+        self.file.save(state | {"exchange": exchange.state()} if self._site.state_dir else state)
 
     def take_model(self, plan: pb.Plan, order: Order, data: Tensor) -> bool:
         """Note a new global model, and drop any training that diverged. Return whether any did."""

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from localsgd_client.model.sharded import local
+
 
 def master_keys(optimizer: Optimizer, has_stepped: bool = True) -> list[Any]:
     """Return the keys under which the optimizer's `state` now holds a copy of every parameter.
@@ -50,8 +52,9 @@ def _like_parameters(optimizer: Optimizer) -> dict[Any, list[tuple[Tensor, Tenso
     found = defaultdict(list)
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, Tensor) and isinstance(state, dict):
-            for key, kept in state.items():
+            own = local(parameter).detach()
+            for key, kept in zip(state, map(local, state.values()), strict=True):
                 is_dense = type(kept) in (Tensor, torch.nn.Parameter) and not kept.is_sparse
-                if is_dense and kept.is_floating_point() and kept.shape == parameter.shape:
-                    found[key].append((parameter.detach(), kept))
+                if is_dense and kept.is_floating_point() and kept.shape == own.shape:
+                    found[key].append((own, kept))
     return found

@@ -7,8 +7,9 @@ from operator import attrgetter
 
 import torch
 from torch import Tensor
-from torch.optim import SGD, Optimizer
+from torch.optim import LBFGS, SGD, Optimizer
 
+from localsgd_client.model.sharded import local
 from localsgd_client.model.weights import Weights
 from localsgd_common.errors import ModelError
 from localsgd_common.model.layout import Layout, mismatch
@@ -43,6 +44,8 @@ def check_optimizers(optimizers: Sequence[Optimizer], weights: Weights, correcte
                 f"{type(optimizer).__name__} keeps its own copy of the weights, which would undo "
                 "each average"
             )
+        if weights.is_sharded and isinstance(optimizer, LBFGS):
+            raise ModelError("LBFGS needs whole parameters, so it cannot train a sharded model")
     listed = [parameter for optimizer in optimizers for parameter in held_parameters(optimizer)]
     held, shared = {id(parameter) for parameter in listed}, weights.parameters()
     if held.isdisjoint(map(id, shared)):
@@ -86,15 +89,20 @@ def full_rate(optimizer: Optimizer) -> float:
 
 def gradient_scale(optimizers: Sequence[Optimizer]) -> float:
     """Return the root of the sum of the second moments that Adam or RMSprop keeps; otherwise 0."""
+    return math.sqrt(abs(sum(total for _, total in second_moments(optimizers))))
+
+
+def second_moments(optimizers: Sequence[Optimizer]) -> list[tuple[Tensor, float]]:
+    """Return each tensor of such moments, with the sum of its values on this rank."""
     totals = [
-        moment.sum(dtype=torch.promote_types(moment.dtype, torch.float32))
+        (moment, local(moment).sum(dtype=torch.promote_types(moment.dtype, torch.float32)))
         for optimizer in optimizers
         for state in optimizer.state.values()
         if isinstance(state, dict)
-        and type(moment := state.get("exp_avg_sq", state.get("square_avg"))) is Tensor
+        and type(local(moment := state.get("exp_avg_sq", state.get("square_avg", 0)))) is Tensor
         and moment.is_floating_point()
     ]
-    return math.sqrt(abs(sum(map(float, totals))))
+    return [(moment, float(total)) for moment, total in totals]
 
 
 def trained_parameters(optimizers: Sequence[Optimizer]) -> set[int]:
@@ -112,7 +120,7 @@ def idle_places(
     for place, parameter in enumerate(parameters):
         # A GAN freezes each half while the other steps, so being frozen now is not enough.
         if id(parameter) not in trained and torch.equal(
-            parameter.detach().cpu(), layout.parameters[place].view(snapshot)
+            local(parameter).detach().cpu(), layout.parameters[place].view(snapshot)
         ):
             yield place
 

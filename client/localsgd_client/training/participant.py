@@ -3,6 +3,7 @@
 import contextlib
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar, cast
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.exchange import Bystander, Exchange, Order
 from localsgd_client.connection.link import Patience
+from localsgd_client.model.sharded import local
 from localsgd_client.model.weights import Weights
 from localsgd_client.privacy.unprotected import Unprotected
 from localsgd_client.secure.keyring import FolderStore
@@ -30,7 +32,9 @@ from localsgd_client.training.protecting import protect
 from localsgd_client.training.ranks import Ranks
 from localsgd_client.training.saved_state import StateFile
 from localsgd_client.training.schedule import Move, Schedule
+from localsgd_client.training.sharded_state import collect_state, share_state
 from localsgd_client.training.site import Site
+from localsgd_client.training.spread import spread_of
 from localsgd_client.training.steps import Steps
 from localsgd_client.training.viewers import Viewers
 from localsgd_common.errors import ModelError, SettingsError
@@ -82,17 +86,20 @@ class Participant:
             self.exchange = Exchange(endpoint, patience, site.policy, FolderStore(site.state_dir))
         self._cleanup.callback(self.exchange.close)
         welcome = self._lead(Exchange.welcome)
+        ranks.each(lambda: self._find_weights(welcome))
+        self._spread = spread_of(self._weights, ranks)
         found = ranks.each(lambda: self._prepare(welcome, endpoint.name))
         for layout, examples in found[1:]:
             if layout != found[0][0]:
                 raise ModelError("the ranks of this site hold different models or frozen weights")
             if examples != found[0][1]:
                 raise SettingsError("`examples` is the whole site's, so every rank gives the same")
-        if state := self._lead(self.keeper.read):
+        read = partial(self.keeper.read, cast(Exchange, self.exchange))
+        if state := share_state(read, self._spread, self.optimizers):
             ranks.each(lambda: self.keeper.restore(state))
         file = StateFile(site.state_dir, welcome.run_id, endpoint.name, ".bookmark")
         self.bookmark.restore(ranks.first(lambda: self.bookmark.open(file)))
-        join = pb.Join(layout=self._weights.layout.message, examples=site.examples)
+        join = pb.Join(layout=self._spread.whole.layout.message, examples=site.examples)
         device = self._weights.parameters()[0].device
         join.device = str(device) if ranks.size == 1 else f"{ranks.size} × {device.type}"
         join.plain_rate = plain_rate(self.optimizers[0]) if self.steps.plain else 0.0
@@ -172,7 +179,8 @@ class Participant:
     def _end_unseen_loop(self) -> None:
         """The block has ended, and the script has not looked at `finished` since its last step."""
         if self.finished and not self._loop_has_ended:
-            pairs = zip(self._weights.parameters(), self._weights.layout.parameters, strict=True)
+            values = map(local, self._weights.parameters())
+            pairs = zip(values, self._weights.layout.parameters, strict=True)
             if not all(torch.equal(each.cpu(), slot.view(self._data)) for each, slot in pairs):
                 logger.warning(
                     "changes to the model since the run's last step are undone; to keep them, "
@@ -184,15 +192,20 @@ class Participant:
         """Do `work` on the first rank, and return its result on all."""
         return self._ranks.first(lambda: work(cast(Exchange, self.exchange)))
 
-    def _prepare(self, welcome: pb.Welcome, name: str) -> tuple[pb.Layout, int]:
+    def _find_weights(self, welcome: pb.Welcome) -> None:
         site, optimizers = self.site, [innermost(each) for each in self.site.optimizers]
         self._weights = Weights(site.model, [*welcome.private, *site.private], welcome.frozen_stay)
         check_optimizers(optimizers, self._weights, corrected=welcome.correction != "none")
         self.optimizers = optimizers
+
+    def _prepare(self, welcome: pb.Welcome, name: str) -> tuple[pb.Layout, int]:
+        site, optimizers = self.site, self.optimizers
         self.protection = protect(
             site, optimizers, self._weights, self._ranks, welcome.run_id, name
         )
-        self._data = self.exchange.prepare(welcome, self._weights)
+        self._model = self.exchange.prepare(welcome, self._spread.whole)
+        self._data = self._spread.room_for(self._model)
+        """The last global model's bytes, as far as this rank holds it."""
         self.keeper = Keeper(site, optimizers, self._weights, welcome.run_id, name)
         self.steps = Steps(optimizers, self._weights, self._after_step)
         self.schedule = Schedule(
@@ -201,7 +214,7 @@ class Participant:
         self._cleanup.callback(self.steps.remove)
         self._cleanup.callback(self.keeper.batch_norms.release)
         self._cleanup.callback(self._end_unseen_loop)
-        return self._weights.layout.message, site.examples
+        return self._spread.whole.layout.message, site.examples
 
     # Each round
 
@@ -244,15 +257,18 @@ class Participant:
     def _send(self) -> None:
         self.before_send()
         self.keeper.batch_norms.end()
+        self._spread.collect_weights()
         logged = self._ranks.each(self._capture)
         report, steps = self.exchange.report, self.steps
         steps.describe(report)
         trained, weights = trained_parameters(self.optimizers), self._weights
         report.idle.extend(idle_places(trained, weights.parameters(), weights.layout, self._data))
+        self._spread.pool(report, self.optimizers)
         report.metrics.extend(mean_of(logged))
         report.compute_seconds = self.schedule.seconds
         self.protection.clear_to_send(report)
-        self.exchange.send_update(steps.mean_gradient() if self._sums_gradients else None)
+        mean = self._spread.collect_vector(steps.mean_gradient()) if self._sums_gradients else None
+        self.exchange.send_update(mean)
 
     def _capture(self) -> dict[str, float]:
         self.exchange.capture()
@@ -290,16 +306,17 @@ class Participant:
     def _merge(self, plan: pb.Plan, order: Order) -> None:
         """Take the global model, show it to the user's functions, and get ready to step."""
         model_bytes = self._data[: self._weights.layout.nbytes]
-        self._ranks.broadcast(model_bytes)
+        self._spread.share_model(self._model, self._data)
         with masters_following(self.optimizers, has_stepped=self.steps.taken > 0):
             self._weights.load(self._data)
             self._log_is_spoiled |= self.keeper.take_model(plan, order, model_bytes)
-        self._sums_gradients = order.wants_mean_gradient and self._ranks.leads
+        self._sums_gradients = order.wants_mean_gradient and self._spread.contributes
         self.schedule.begin(plan, order.counted_steps)
         self.steps.begin(self._term_vector(order), order.proximal, self._sums_gradients)
         self.bookmark.write()
         if self.keeper.has_something_to_write:
-            self._lead(self.keeper.write)
+            state = collect_state(self.keeper.state(), self._spread, self.optimizers)
+            self._lead(partial(self.keeper.write, state))
         self._viewers.show(plan, self.exchange.report)
         if self.training:  # A callback may have left the run.
             self.keeper.batch_norms.begin()
@@ -307,10 +324,7 @@ class Participant:
 
     def _term_vector(self, order: Order) -> torch.Tensor | None:
         """Return the shift, or under a proximal pull the anchor, into which any shift is folded."""
-        shift = None
-        if order.shifted:
-            shift = self.exchange.take_shift()
-            self._ranks.broadcast(shift)
+        shift = self._spread.share_vector(self.exchange.take_shift()) if order.shifted else None
         if not order.proximal:
             return shift
         anchor = self._weights.layout.parameter_vector(self._data)
@@ -322,7 +336,7 @@ class Participant:
     def _load_last_model(self) -> None:
         self._weights.load(self._data)
         # Checked afterwards, because a download may begin at any moment.
-        if (earlier := self.exchange.displaced_model) is not None:
+        if self._data is self._model and (earlier := self.exchange.displaced_model) is not None:
             self._weights.load(earlier)
 
     def _load_final_weights(self) -> None:

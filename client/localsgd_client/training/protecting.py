@@ -29,6 +29,8 @@ def protect(
     from localsgd_client.privacy.randomness import SecretRandom
     from localsgd_client.privacy.refusals import ONE_PROCESS
 
+    if weights.is_sharded:
+        raise PrivacyError("`privacy` clips each example's whole gradient, so FSDP cannot be used")
     if ranks.size > 1:
         raise PrivacyError(ONE_PROCESS)
     if site.private_from:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.optim import Optimizer
 
+from localsgd_client.model.sharded import local
 from localsgd_client.training import forms
 from localsgd_client.training.optimizers import held_parameters
 
@@ -42,7 +43,7 @@ class StallWatch:
     def _sum_weights(self) -> list[float]:
         *earlier, last = self._optimizers
         others = {id(each) for optimizer in earlier for each in held_parameters(optimizer)}
-        own = [p for p in held_parameters(last) if p.requires_grad and id(p) not in others]
+        own = [local(p) for p in held_parameters(last) if p.requires_grad and id(p) not in others]
         return [each.norm(1, dtype=_wide(each.dtype)).nan_to_num().item() for each in own]
 
 

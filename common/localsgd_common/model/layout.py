@@ -87,7 +87,10 @@ class Segment:
 class Layout:
     """The places of a model's tensors. The order in which they were listed makes no difference."""
 
-    def __init__(self, message: pb.Layout, max_bytes: float = math.inf) -> None:
+    def __init__(
+        self, message: pb.Layout, max_bytes: float = math.inf, *, may_be_empty: bool = False
+    ) -> None:
+        """`may_be_empty` is for one rank's part of a sharded model."""
         _check(message, max_bytes)
         self.message = message
         self.slots: list[Slot] = []
@@ -117,7 +120,7 @@ class Layout:
         ]
         """Those of BatchNorm layers."""
         self.parameter_count = sum(math.prod(slot.shape) for slot in self.parameters)
-        if self.parameter_count == 0:
+        if self.parameter_count == 0 and not may_be_empty:
             raise ModelError("the model has no trainable parameters to share")
         dtypes = {slot.dtype for slot in self.parameters}
         # Sums and optimizer state use this dtype, so small steps on 16-bit weights add up.

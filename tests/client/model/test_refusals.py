@@ -4,8 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch import distributed, nn
-from torch.distributed.fsdp import fully_shard
+from torch import nn
 
 import localsgd
 from harness import ServerThread, in_thread, wait_for
@@ -65,18 +64,6 @@ def test_models(server, make, reason):
     model = make()
     with pytest.raises(localsgd.ModelError, match=reason):
         server.join("alice", model, sgd(model))
-
-
-def test_a_sharded_model(server):
-    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
-    try:
-        model = fully_shard(
-            nn.Linear(2, 2), mesh=distributed.device_mesh.init_device_mesh("cpu", (1,))
-        )
-        with pytest.raises(localsgd.ModelError, match="`weight` is sharded"):
-            server.join("alice", model, sgd(model))
-    finally:
-        distributed.destroy_process_group()
 
 
 def test_a_shared_view_of_a_private_tensor(server):

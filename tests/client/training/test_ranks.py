@@ -12,6 +12,6 @@ def test_ranks_that_gloo_cannot_connect_are_told_what_to_set(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
     try:
         with pytest.raises(localsgd.RunFailedError, match="set GLOO_SOCKET_IFNAME"):
-            GroupRanks(distributed.group.WORLD)
+            GroupRanks([0])
     finally:
         distributed.destroy_process_group()
