@@ -18,6 +18,7 @@ from localsgd_common.errors import (
 
 if TYPE_CHECKING:
     from localsgd.coordination import Round, coordinate
+    from localsgd.queueing import cancel, runs, submit
     from localsgd.simulation import Problem, simulate
     from localsgd_client.nocode.predictor import load_model
     from localsgd_client.personal.search import personalize
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
 _LAZY = {
     "Round": "localsgd.coordination",
     "coordinate": "localsgd.coordination",
+    "cancel": "localsgd.queueing",
+    "runs": "localsgd.queueing",
+    "submit": "localsgd.queueing",
     "Problem": "localsgd.simulation",
     "simulate": "localsgd.simulation",
     "Privacy": "localsgd_client.privacy.terms",
@@ -56,12 +60,15 @@ __all__ = [
     "RunFailedError",
     "SettingsError",
     "StorageError",
+    "cancel",
     "config",
     "coordinate",
     "join",
     "load_model",
     "personalize",
+    "runs",
     "simulate",
+    "submit",
 ]
 
 

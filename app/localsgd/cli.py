@@ -14,6 +14,10 @@ from localsgd_common.errors import Error, ProblemsError
 COMMANDS = {
     "demo": "Train on four client processes with non-i.i.d. digits.",
     "server": "Run the coordinator, or resume the run in its folder.",
+    "hub": "Run a coordinator that takes a queue of runs.",
+    "submit": "Queue a run, a sweep or an evaluation at a hub.",
+    "runs": "List or follow a hub's runs.",
+    "cancel": "Take a run out of a hub's queue, or stop it.",
     "invite": "Admit a client, and write the one file that it needs.",
     "revoke": "Shut a client out.",
     "client": "Join a run with a data file, without writing code.",

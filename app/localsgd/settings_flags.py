@@ -1,7 +1,7 @@
 """Gives a command one flag for each setting."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Annotated, Any, get_args
 
 from cyclopts import Group, Parameter
@@ -11,8 +11,10 @@ from localsgd_common.settings.fields import GROUPS, Settings
 Command = Callable[..., None]
 
 
-def with_settings_flags(command: Command) -> Command:
-    """Replace the command's `**flags` with the fields of `Settings`.
+def with_settings_flags(
+    command: Command, offered: Container[str] = Settings.model_fields.keys()
+) -> Command:
+    """Replace the command's `**flags` with the `offered` fields of `Settings`.
 
     It receives only the flags that were given, as text, which `Settings` then validates as it does
     the file's values and the variables'.
@@ -21,7 +23,7 @@ def with_settings_flags(command: Command) -> Command:
     own = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
     flags = []
     groups = {title: Group.create_ordered(title) for title in GROUPS}
-    for title, name in ((title, name) for title, names in GROUPS.items() for name in names):
+    for title, name in ((t, n) for t, names in GROUPS.items() for n in names if n in offered):
         field = Settings.model_fields[name]
         repeatable = isinstance(field.default, tuple | dict)
         kind: Any = bool if field.annotation is bool else list[str] if repeatable else str

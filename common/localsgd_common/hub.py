@@ -20,7 +20,7 @@ class Submission(BaseModel):
         default={}, description="Settings of `localsgd server`, with `config` among them."
     )
     sites: Annotated[list[str], Field(max_length=MAX_CLIENTS)] = Field(
-        default=[], description="Who takes part. Default: all who are invited when it begins."
+        default=[], description="Who takes part. Default: all who have an invite now."
     )
     site_task: str = Field(default="", description="Which of its tasks each site starts.")
     init_from: str | None = Field(
@@ -46,16 +46,19 @@ class QueuedRun(BaseModel):
     run_id: str
     position: int = Field(description="Runs take their turns in this order.")
     settings: dict[str, JsonValue] = Field(description="Those that were given.")
-    sites: list[str] = Field(description="Empty means all, until it begins.")
+    sites: list[str]
     site_task: str = ""
     init_from: str | None = None
     sweep: str | None = Field(default=None, description="The name of the sweep that it is from.")
     varied: dict[str, JsonValue] = Field(default={}, description="Its values in that sweep.")
+    turns: int = Field(default=0, description="How often the hub has taken it up.")
     submitted_at: float = Field(description="Seconds since the Unix epoch.")
     began_at: float | None = None
     ended_at: float | None = None
     round: int = Field(default=0, description="Committed rounds, at most a second out of date.")
     rounds: int = 0
+    incomplete: bool = Field(default=False, description="It finished without some site.")
+    best_round: int | None = None
     metric: str | None = Field(default=None, description="The one that picks the best model.")
     metrics: dict[str, float | None] = Field(default={}, description="The latest of each.")
 

@@ -27,5 +27,12 @@ HEARTBEAT_SECONDS = 4.0
 """The longest that either end stays silent. gRPC pings a peer that has been silent for longer, and
 on a slow link the ping would wait behind a transfer until it timed out."""
 
+MAX_SWEEP_RUNS = 1000
+MAX_SITE_STATE_BYTES = 16_384
+"""One message from a standing site, with the names of its tasks."""
+
 CLIENT_NAME = re.compile(r"[^\W_][\w.@-]{0,63}")
 CLIENT_NAME_RULE = "up to 64 letters, digits and `_.@-`, starting with a letter or digit"
+PLAIN_NAME = re.compile(r"[A-Za-z0-9]([A-Za-z0-9_.-]{0,62}[A-Za-z0-9])?")
+"""Of a run or a task. It is safe as a file's name, and cannot pass for a flag."""
+PLAIN_NAME_RULE = "up to 64 of A-Z, a-z, 0-9 and `_.-`, starting and ending with a letter or digit"

@@ -104,8 +104,8 @@ class SteppedCoordinator:
     async def identify(self, call):
         return call.name
 
-    def admitted(self, _, call):
-        return not call.revoked
+    def objection(self, _, call):
+        return "the invite has been revoked" if call.revoked else None
 
     def accept(self, call):
         call.handler = self._loop.create_task(self._handle(None, call))

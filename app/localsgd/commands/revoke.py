@@ -11,7 +11,7 @@ def revoke(name: str, *, dir: Path = Path("run")) -> None:
     name
         The name on its invite.
     dir
-        The run folder.
+        The folder of the run or the hub.
     """
     from localsgd_server.federation.invites import revoke_invite
 

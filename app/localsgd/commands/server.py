@@ -1,22 +1,22 @@
 """`localsgd server`."""
 
-import ctypes
 import gc
 import logging
-import signal
-import sys
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Parameter
 
+from localsgd.coordinator_process import run_coordinator
 from localsgd.settings_flags import with_settings_flags
 from localsgd_common.errors import Error
 from localsgd_common.settings import check_names, given_settings
 
-logger = logging.getLogger("localsgd.server")
+if TYPE_CHECKING:
+    from asyncio import Event
 
-_M_ARENA_MAX = -8
+logger = logging.getLogger("localsgd.server")
 
 
 @with_settings_flags
@@ -47,35 +47,13 @@ def server(
     """
     given = given_settings(file, flags)
     check_names(given)
-    _share_one_heap()
-
-    import asyncio
-
-    import torch
-
-    from localsgd.terminal import configure_logging
-
-    configure_logging(json_logs)
-    # The fold shares whole pieces among its own threads, so the core count changes no bit.
-    torch.set_num_threads(1)
-    asyncio.run(_serve(dir, given, stay))
+    run_coordinator(partial(_serve, dir, given, stay), json_logs)
 
 
-def _share_one_heap() -> None:
-    """glibc gives each of gRPC's threads a heap of its own, and each hoards freed chunks."""
-    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_ARENA_MAX, 1)
-
-
-async def _serve(directory: Path, given: dict[str, Any], stay: bool) -> None:
-    import asyncio
-
+async def _serve(directory: Path, given: dict[str, Any], stay: bool, stop: "Event") -> None:
     from localsgd.terminal import watch_run
     from localsgd_server.federation.host import serve
 
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
     async with serve(directory, given) as served:
         gc.freeze()  # A full collection would otherwise walk all of torch, and stall a round.
         try:

@@ -13,7 +13,8 @@ from localsgd import digits
 from localsgd.demo.site import accuracy_without_federation
 from localsgd.terminal import watch_run
 from localsgd_common.errors import RunFailedError
-from localsgd_server.federation.host import Served, serve
+from localsgd_server.federation.host import serve
+from localsgd_server.federation.hosted import HostedRun
 from localsgd_server.federation.invites import create_invite
 
 logger = logging.getLogger("localsgd.demo")
@@ -57,7 +58,7 @@ async def _stop_if_a_site_fails(sites: Mapping[str, Popen[str]], stop: asyncio.E
     return failed[0]
 
 
-def _comparison(served: Served) -> Table:
+def _comparison(served: HostedRun) -> Table:
     table = Table("Trained on", "Accuracy", title="Held-out images of all ten digits", min_width=40)
     for name, data in digits.sites().items():
         seen = ", ".join(map(str, digits.SITE_LABELS[name]))

@@ -79,6 +79,8 @@ def _check_secure_counts(settings: Settings) -> None:
 
 
 def _check_counts(settings: Settings) -> None:
+    if not (settings.rounds or settings.init):
+        raise SettingsError("`rounds` cannot be 0 without `init`, the model to evaluate")
     if settings.secure_aggregation:
         _check_secure_counts(settings)
     sample = settings.clients_per_round

@@ -82,8 +82,8 @@ class SiteSettings(_Group):
 class RoundSettings(_Group):
     """Rounds"""
 
-    rounds: Annotated[int, Field(ge=1, le=10**9)] = 100
-    """Rounds to train. Raise it to extend a finished run."""
+    rounds: Annotated[int, Field(ge=0, le=10**9)] = 100
+    """Rounds to train. Raise it to extend a finished run; 0 only evaluates `init`."""
     local_steps: StepCount | Literal["auto"] = 20
     """H, the optimizer steps between averages, or `auto`."""
     local_epochs: Annotated[int, Field(ge=1, le=10**6)] | None = None
@@ -119,11 +119,16 @@ def _read_pair(pair: object) -> tuple[str, Any]:
     name, equals, text = (part.strip() for part in str(pair).partition("="))
     if not (name and equals):
         raise ValueError(f"{pair!r} is not NAME=VALUE")
+    return name, read_value(text)
+
+
+def read_value(text: str) -> Any:
+    """Return what a user means by a value on the command line: TOML, or else plain text."""
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return name, text
-    return name, value if isinstance(value, int | float | str | list | dict) else text
+        return text
+    return value if isinstance(value, int | float | str | list | dict) else text
 
 
 class AlgorithmSettings(_Group):

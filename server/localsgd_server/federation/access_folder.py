@@ -1,4 +1,4 @@
-"""RUN/access: the run's identity, its HTTP token and the list of who is invited.
+"""The `access` folder of a run or a hub: its identity, its HTTP token and who is invited.
 
 The coordinator and the `invite` and `revoke` commands share it, and any of them may be first.
 """
@@ -20,18 +20,22 @@ from localsgd_common.errors import StorageError
 from localsgd_common.files import write_private
 from localsgd_server.federation.authority import as_pem, new_identity, read_certificates
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FOLDER_NAME = "access"
 DEFAULT_PORT = 50051
 
-_SCHEMA = f"""
+# Each takes the file to the next version.
+_UPGRADES = (
+    """
 PRAGMA journal_mode = WAL;
 BEGIN;
 CREATE TABLE invites (digest BLOB PRIMARY KEY, name TEXT NOT NULL, made REAL, revoked REAL);
 CREATE UNIQUE INDEX valid_invites ON invites (name) WHERE revoked IS NULL;
-PRAGMA user_version = {FORMAT_VERSION};
+PRAGMA user_version = 1;
 COMMIT;
-"""
+""",
+    "BEGIN; ALTER TABLE invites ADD expires REAL; PRAGMA user_version = 2; COMMIT;",
+)
 
 
 class Holder(NamedTuple):
@@ -39,6 +43,7 @@ class Holder(NamedTuple):
 
     name: str
     revoked: bool
+    expired: bool
 
 
 class AccessFolder:
@@ -88,13 +93,27 @@ class AccessFolder:
         return join_address(socket.gethostname() if is_wildcard(host) else host, port)
 
     def holder(self, secret: str) -> Holder | None:
-        query = "SELECT name, revoked IS NOT NULL FROM invites WHERE digest = ?"
-        row = self._database.execute(query, [_digest(secret)]).fetchone()
+        query = (
+            "SELECT name, revoked IS NOT NULL, (expires <= ?) IS 1 FROM invites WHERE digest = ?"
+        )
+        row = self._database.execute(query, [time.time(), _digest(secret)]).fetchone()
         return Holder(*row) if row else None
 
     def invited(self) -> list[str]:
-        query = "SELECT name FROM invites WHERE revoked IS NULL"
-        return [name for (name,) in self._database.execute(query)]
+        query = "SELECT name FROM invites WHERE revoked IS NULL AND (expires <= ?) IS NOT 1"
+        return [name for (name,) in self._database.execute(query, [time.time()])]
+
+    def take_over(self, other: "AccessFolder") -> None:
+        """Take the identity and the invites of `other`, in place of this folder's own."""
+        with self._storage():
+            # In this order, a crash between the two leaves a folder that can do it again.
+            write_private(self.identity_file, other.identity_file.read_bytes())
+            write_private(self.path / "authority.pem", self.authority().encode())
+            other._database.backup(self._database)
+
+    def has_invited(self) -> bool:
+        """Whether it has ever made an invite."""
+        return self._database.execute("SELECT 1 FROM invites").fetchone() is not None
 
     @contextmanager
     def change(self) -> Iterator[None]:
@@ -102,12 +121,12 @@ class AccessFolder:
         with self._storage(), self._database:
             yield
 
-    def add(self, name: str, secret: str) -> None:
-        row = [_digest(secret), name, time.time()]
-        self._database.execute("INSERT INTO invites VALUES (?, ?, ?, NULL)", row)
+    def add(self, name: str, secret: str, expires: float | None = None) -> None:
+        row = [_digest(secret), name, time.time(), expires]
+        self._database.execute("INSERT INTO invites VALUES (?, ?, ?, NULL, ?)", row)
 
     def revoke(self, name: str) -> bool:
-        """Return whether `name` had a valid invite."""
+        """Return whether `name` had an invite that was not revoked, though it may have expired."""
         query = "UPDATE invites SET revoked = ? WHERE name = ? AND revoked IS NULL"
         return self._database.execute(query, [time.time(), name]).rowcount > 0
 
@@ -117,8 +136,8 @@ class AccessFolder:
         if version > FORMAT_VERSION:
             raise StorageError(f"{self.path} was written by a newer localsgd; upgrade it")
         database.execute("PRAGMA fullfsync = ON")  # On macOS a power cut could undo a revocation.
-        if version == 0:
-            database.executescript(_SCHEMA)
+        for script in _UPGRADES[version:]:
+            database.executescript(script)
         return database
 
     @contextmanager

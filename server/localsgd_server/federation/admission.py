@@ -40,7 +40,8 @@ class Admission(grpc.aio.ServerInterceptor):
         self.open_calls: Counter[Remote] = Counter()
         """How many admitted calls each connection carries. A stranger's connection is absent."""
 
-    def close(self) -> None:
+    def flush(self) -> None:
+        """Record how many refusals have been left out."""
         self._refusals.flush()
 
     def announce(self) -> None:
@@ -79,9 +80,9 @@ class Admission(grpc.aio.ServerInterceptor):
         context.add_done_callback(lambda _: self._end_call(remote))  # type: ignore[arg-type]
         return name
 
-    def admitted(self, name: str, context: Context) -> bool:
-        """Whether the invite with which a stream was opened still holds."""
-        return self._objection(name, _claim(context.invocation_metadata())[1]) is None
+    def objection(self, name: str, context: Context) -> str | None:
+        """Return why the invite with which a stream was opened no longer holds, if so."""
+        return self._objection(name, _claim(context.invocation_metadata())[1])
 
     async def _refuse(self, _requests: object, context: Context) -> None:
         await self.identify(context)
@@ -103,6 +104,8 @@ class Admission(grpc.aio.ServerInterceptor):
             return "the invite is not one of this run's"
         if holder.revoked:
             return "the invite has been revoked"
+        if holder.expired:
+            return "the invite has expired"
         return None if holder.name == name else "the invite is for another name"
 
 
@@ -113,6 +116,11 @@ def _without_request(check: Any) -> Any:
         return await check.unary_unary(HealthCheckRequest(), context)
 
     return grpc.stream_unary_rpc_method_handler(answer, None, check.response_serializer)
+
+
+def claimed_name(metadata: Iterable[Any] | None) -> str:
+    """Return the name in a call's metadata, which is true once the call has been admitted."""
+    return _claim(metadata)[0]
 
 
 def _claim(pairs: Iterable[Any] | None) -> tuple[str, str | None]:

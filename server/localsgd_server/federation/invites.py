@@ -24,11 +24,12 @@ def create_invite(
     authority: Path | Literal["public"] | None = None,
     replace: bool = True,
     out: Path | None = None,
+    expires: float | None = None,
 ) -> Invite:
     """Admit `name` to the run in `directory`, in place of any earlier invite of that name.
 
     `authority` is whom to trust when clients meet another certificate than the run's own.
-    If `out` is given and cannot be written, nothing changes.
+    If `out` is given and cannot be written, nothing changes. `expires` is in seconds since 1970.
     """
     check_name(name)
     if address is not None:
@@ -42,16 +43,28 @@ def create_invite(
             authority=trusted if authority else folder.authority(),
             certificate_name=None if authority else CERTIFICATE_NAME,
         )
-        replaced = folder.revoke(name)
+        replaced = name in folder.invited()
+        folder.revoke(name)
         if replaced and not replace:
             raise AccessError(f"{name} already has an invite; `--replace` revokes it for a new one")
-        folder.add(name, invite.secret)
+        folder.add(name, invite.secret, expires)
         if out is not None:
             invite.save(out)
     if replaced:
         _record(directory, "revoked", name, "its invite was replaced")
     _record(directory, "invited", name, f"invited to {invite.address}")
     return invite
+
+
+def take_over_invites(directory: Path, source: Path) -> None:
+    """Let the sites of the run in `source` into `directory`. Doing it again changes nothing."""
+    if not (source / FOLDER_NAME).is_dir():
+        raise AccessError(f"{source} holds no invites")
+    with closing(AccessFolder(source)) as theirs, closing(AccessFolder(directory)) as ours:
+        if not ours.has_invited():
+            ours.take_over(theirs)
+        elif ours.authority() != theirs.authority():
+            raise AccessError(f"{directory} has invites of its own, which would stop working")
 
 
 def was_made_by(directory: Path, invite: Invite) -> bool:

@@ -50,14 +50,14 @@ class SitePort:
         # gRPC would log a line for each failed handshake, which anyone can cause.
         os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
         self._settings = settings
-        self._folder = AccessFolder(directory)
+        self.access = AccessFolder(directory)
         self._limit = connection_limits().sites
         self._sweeping: asyncio.Task[None] | None = None
         self._strangers: dict[Remote, int] = {}
         """The file descriptor of each connection without an admitted call, oldest first."""
         self._has_warned = False
-        self.http_token = self._folder.token()
-        self.admission = Admission(self._folder, settings.insecure, note)
+        self.http_token = self.access.token()
+        self.admission = Admission(self.access, settings.insecure, note)
         options = [*_OPTIONS, ("grpc.max_allowed_incoming_connections", self._limit)]
         self.server = grpc.aio.server(interceptors=[self.admission], options=options)
         health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), self.server)
@@ -75,8 +75,8 @@ class SitePort:
     def close(self) -> None:
         if self._sweeping:
             self._sweeping.cancel()
-        self.admission.close()
-        self._folder.close()
+        self.admission.flush()
+        self.access.close()
 
     def _bind(self) -> tuple[str, int]:
         everywhere = "0.0.0.0"  # To gRPC this includes IPv6, where the machine has it.
@@ -95,11 +95,11 @@ class SitePort:
         except (OSError, RuntimeError) as error:
             cause = str(getattr(error, "strerror", error)).partition(" (")[0]
             raise NetworkError(f"cannot listen on {address}: {cause}; set `listen`") from None
-        self._folder.remember_address(join_address(host, port))
+        self.access.remember_address(join_address(host, port))
         return host, port
 
     def _credentials(self) -> grpc.ServerCredentials:
-        own = read_key_and_chain(self._folder.identity_file, self._folder.identity_file)
+        own = read_key_and_chain(self.access.identity_file, self.access.identity_file)
         key, chain = self._settings.tls_key, self._settings.tls_certificate
         if key and chain:
             return BroughtCertificate(key, chain, own).credentials()

@@ -34,6 +34,7 @@ from localsgd_protos.training_pb2 import PROTOCOL_VERSION
 from localsgd_server.nocode import fit
 from localsgd_server.nocode.disagreement import find_disagreements
 from localsgd_server.storage.history import History
+from localsgd_server.transport.service import Services
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Identify = Callable[[Context], Awaitable[str]]
@@ -271,7 +272,7 @@ def _dictionary(settings: Settings, card: ModelCard | None) -> Dictionary | None
 
 
 def add_schema_service(
-    server: grpc.aio.Server,
+    server: Services,
     settings: Settings,
     history: History,
     identify: Identify,

@@ -10,6 +10,7 @@ from functools import partial
 
 from localsgd_common.limits import HEARTBEAT_SECONDS
 from localsgd_common.status import Status
+from localsgd_protos import training_pb2 as pb
 from localsgd_server.run.status import LiveRun
 from localsgd_server.storage.recorder import STORAGE_ERRORS
 from localsgd_server.storage.tensorboard_log import mirror_to_tensorboard
@@ -90,6 +91,11 @@ class RunDriver:
             watcher.cancel()
             await self.store_status()
         return coordinator.machine.ending is not None
+
+    def abandon(self, reason: str) -> None:
+        """Fail a run that `train` has suspended. Its folder can still be resumed."""
+        self._coordinator.recorder.note("failed", None, reason)
+        self._coordinator.sessions.end(pb.End(cause=pb.End.FAILED, reason=reason))
 
     async def store_status(self) -> None:
         self.status, history = self.view.status(), self._folder.history

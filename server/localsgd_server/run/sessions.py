@@ -163,6 +163,12 @@ class Sessions:
             self.answers.withdraw(name)
             self.disconnect(name, stream, why)
 
+    def expect_no_more(self, name: str) -> None:
+        """A site that has lost its connection is known not to be coming back."""
+        if (site := self._machine.roster.sites.get(name)) and site.presence == "grace":
+            self._machine.leave(name)
+            self._wake()
+
     def note_refusal(self, name: str, reason: str) -> None:
         self._recorder.note("refused", name, reason)
 

@@ -7,19 +7,19 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-import filelock
 from pydantic import BaseModel
 from pydantic_core import to_json
 
 from localsgd_common.errors import SettingsError, StorageError
-from localsgd_common.nocode.defaults import nocode_defaults
 from localsgd_common.settings import Settings, parse_settings
-from localsgd_common.settings.compatibility import check_compatible
-from localsgd_common.settings.fields import Lifetime, NoCodeSettings, lifetime
+from localsgd_common.settings.fields import Lifetime, lifetime
 from localsgd_common.settings.sources import parse_fields
 from localsgd_server.storage import models
 from localsgd_server.storage.checkpoints import Checkpoints
+from localsgd_server.storage.given import ROUND_LENGTHS, check_given, complete
 from localsgd_server.storage.history import History
+from localsgd_server.storage.lock import lock_folder
+from localsgd_server.storage.queue import is_hub
 
 _DECIDE_THE_STOP = {"patience", "stop_at", "metric", "metric_mode"}
 
@@ -67,29 +67,28 @@ class RunFolder:
     """Held by one process at a time. Opening it stores nothing; `take_up` does."""
 
     def __init__(
-        self, directory: Path, given: Mapping[str, Any], custom: Collection[str] = ()
+        self,
+        directory: Path,
+        given: Mapping[str, Any],
+        custom: Collection[str] = (),
+        run_id: str | None = None,
     ) -> None:
         """Open or create the folder.
 
         `given` is what the user set for this start, and `custom` names the settings for which
-        they passed functions of their own.
+        they passed functions of their own. A new run takes `run_id`, if one is given.
         """
         self.directory = directory
         if not directory.exists():
-            _check_given(_complete(given), given, custom)  # A mistake leaves no folder behind.
-        lock = filelock.FileLock(directory / "lock", timeout=2, thread_local=False)
-        try:
-            directory.mkdir(mode=0o700, parents=True, exist_ok=True)
-            lock.acquire()
-        except filelock.Timeout:
-            raise StorageError(f"another coordinator is using {directory}") from None
-        except OSError as error:
-            raise StorageError(f"cannot use {directory} for a run: {error.strerror}") from None
+            check_given(complete(given), given, custom)  # A mistake leaves no folder behind.
+        if is_hub(directory):
+            raise StorageError(f"{directory} is a hub; `localsgd hub --dir {directory}` starts it")
+        lock = lock_folder(directory)
         with ExitStack() as stack:
             stack.callback(lock.release)
             self.history = stack.enter_context(closing(History(directory, create=True)))
             self.checkpoints = stack.enter_context(closing(Checkpoints(directory)))
-            self.run_id: str = self._read("run_id") or secrets.token_hex(8)
+            self.run_id: str = self._read("run_id") or run_id or secrets.token_hex(8)
             stored = {name: self._read(name) for name in Progress.model_fields}
             self.progress = Progress(**{k: v for k, v in stored.items() if v is not None})
             self._discard_later_rounds()
@@ -97,7 +96,7 @@ class RunFolder:
             self.changed: list[str] = []
             """The remembered settings to which this start gives other values."""
             self.settings = self._merge(given)
-            _check_given(self.settings, given, custom)
+            check_given(self.settings, given, custom)
             self.close = stack.pop_all().close
 
     def take_up(self) -> bool:
@@ -191,7 +190,7 @@ class RunFolder:
         """Keep what the run had, except where this command differs from the last one."""
         started = self.history.document("layout") or self.history.document("model_card")
         if not started or self._read("settings") is None:
-            settings = _complete(given)
+            settings = complete(given)
             self._given = settings.model_dump(mode="json", include=set(given))
             return settings
         stored = parse_fields(self._read("settings")).model_dump(mode="json")
@@ -213,11 +212,11 @@ class RunFolder:
             table = _differences(changed["config"], earlier.get("config", {}))
             changed["config"] = kept["config"] | table
         # Asking for one way to set the length of a round drops the way that the run had.
-        if lengths := {"local_steps", "local_epochs", "round_seconds"} & changed.keys():
-            for key in {"local_steps", "local_epochs", "round_seconds"} - lengths - asked.keys():
+        if lengths := ROUND_LENGTHS & changed.keys():
+            for key in ROUND_LENGTHS - lengths - asked.keys():
                 changed[key] = Settings.model_fields[key].default
                 self._given.pop(key, None)
-        settings = _complete(kept | changed)
+        settings = complete(kept | changed)
         self.changed = [key for key in _differences(changed, kept) if key in kept]
         if settings.rounds < (done := self.history.last_round()):
             raise SettingsError(f"`rounds` is {settings.rounds}, but the run has done {done}")
@@ -226,19 +225,3 @@ class RunFolder:
 
 def _differences(new: Mapping[str, Any], old: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in new.items() if key not in old or old[key] != value}
-
-
-def _complete(given: Mapping[str, Any]) -> Settings:
-    return parse_settings(nocode_defaults(given) | dict(given))
-
-
-def _check_given(settings: Settings, given: Collection[str], custom: Collection[str]) -> None:
-    """Refuse what would be accepted and then have no effect, or a wrong one."""
-    check_compatible(settings, custom)
-    if not settings.no_code:
-        for name in NoCodeSettings.model_fields:
-            if name in given and getattr(settings, name) not in (None, ()):
-                raise SettingsError(
-                    f"`{name}` is for the built-in models, which need `target`. Sites that call "
-                    f"`join` can read a value from `run.config`: give `--config {name}=VALUE`"
-                )

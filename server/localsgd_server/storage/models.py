@@ -161,6 +161,14 @@ def read_model(path: Path) -> dict[str, Tensor]:
         raise StorageError(f"cannot read {path} as safetensors: {error}") from None
 
 
+def adopt_card(history: History, init: Path | None) -> None:
+    """A no-code model's weights hold only for the columns and scales of its own card."""
+    if init and not history.document("model_card"):
+        with safe_open(init, "pt") as file:
+            if card := (file.metadata() or {}).get("localsgd.model_card"):
+                history.put_document("model_card", card)
+
+
 def initial_weights(path: Path, layout: Layout, private: Sequence[str]) -> Tensor:
     """Return the bytes of `layout`, filled from a file. It may leave out frozen tensors."""
     tensors, data = read_model(path), allocate(layout.nbytes)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol
 
@@ -22,7 +22,9 @@ JOIN_SECONDS = 600.0
 PROBE_SECONDS = 5.0
 
 Context = grpc.aio.ServicerContext[bytes, bytes]
+_Ending = asyncio.Future[tuple[grpc.StatusCode, str] | None]
 
+_CLOSED = (grpc.StatusCode.UNAVAILABLE, "the run has been closed")
 _CAUSES = {ModelError: pb.End.MODEL_REFUSED, AccessError: pb.End.ACCESS_REFUSED}
 
 
@@ -32,8 +34,14 @@ class Identities(Protocol):
     async def identify(self, context: Context) -> str:
         """Return the caller's name, or end its call."""
 
-    def admitted(self, name: str, context: Context) -> bool:
-        """Whether the invite with which a stream was opened still holds."""
+    def objection(self, name: str, context: Context) -> str | None:
+        """Return why the invite with which a stream was opened no longer holds, if so."""
+
+
+class Services(Protocol):
+    """Where a service is put: a gRPC server, or one run's share of it."""
+
+    def add_generic_rpc_handlers(self, services: Sequence[grpc.GenericRpcHandler], /) -> None: ...
 
 
 class Inbox(Protocol):
@@ -75,9 +83,11 @@ class TrainingService:
     def __init__(self, run: Reception, identities: Identities) -> None:
         self._run = run
         self._identities = identities
-        self._live: dict[Callable[[], bool], Callable[[], None]] = {}
+        self._live: dict[_Ending, Callable[[], None]] = {}
+        """What ends each call, with what checks its invite again."""
+        self._is_closed = False
 
-    def add_to(self, server: grpc.aio.Server) -> None:
+    def add_to(self, server: Services) -> None:
         wire.keep_freed_chunks()
         handler: grpc.RpcMethodHandler[bytes, bytes]
         handler = grpc.stream_stream_rpc_method_handler(self._session)
@@ -88,35 +98,42 @@ class TrainingService:
         """End, within a second, each stream whose invite no longer holds."""
         while True:
             await asyncio.sleep(1)
-            for admitted, expel in list(self._live.items()):
-                if not admitted():
-                    expel()
+            for check_invite in list(self._live.values()):
+                check_invite()
+
+    async def close(self) -> None:
+        """End every call, so that none touches the run once its folder has closed."""
+        self._is_closed = True
+        while self._live:
+            for done in self._live:
+                if not done.done():
+                    done.set_result(_CLOSED)
+            await asyncio.sleep(0)
 
     async def _session(self, _: object, context: Context) -> None:
         name = await self._identities.identify(context)
-        loop = asyncio.get_running_loop()
-        done: asyncio.Future[tuple[grpc.StatusCode, str] | None] = loop.create_future()
+        if self._is_closed:
+            await context.abort(*_CLOSED)
+        done: _Ending = asyncio.get_running_loop().create_future()
 
         def stop(status: tuple[grpc.StatusCode, str] | None = None) -> None:
             if not done.done():
                 done.set_result(status)
 
-        def admitted() -> bool:
-            return self._identities.admitted(name, context)
-
-        def expel() -> None:
-            self._run.expel(name, stream, "its invite was revoked")
-            stop((grpc.StatusCode.UNAUTHENTICATED, "the invite has been revoked"))
+        def check_invite() -> None:
+            if objection := self._identities.objection(name, context):
+                self._run.expel(name, stream, objection.replace("the invite", "its invite"))
+                stop((grpc.StatusCode.UNAUTHENTICATED, objection))
 
         stream = Stream(lambda: stop((grpc.StatusCode.UNAVAILABLE, "a newer stream took over")))
         reader = asyncio.create_task(self._read(name, stream, context))
         writer = asyncio.create_task(_write(stream, context))
         writer.add_done_callback(lambda _: stop())
-        self._live[admitted] = expel
+        self._live[done] = check_invite
         try:
             status = await done
         finally:
-            del self._live[admitted]
+            del self._live[done]
             reader.cancel()
             writer.cancel()
             self._run.disconnect(name, stream)
@@ -165,7 +182,7 @@ class TrainingService:
     async def _receive(self, connection: Connection, stream: Stream, context: Context) -> None:
         run = self._run
         upload: Upload | None = None
-        rate = _RateLimit()
+        rate = RateLimit()
         unwanted_bytes = 0  # What is still on its way of an update that has been turned down.
         while connection.stream is stream:
             message, data = await _next(context)
@@ -195,7 +212,7 @@ class TrainingService:
                 upload = upload if wants_more else None
 
 
-class _RateLimit:
+class RateLimit:
     def __init__(self) -> None:
         self._second_ends = 0.0
         self._count = 0

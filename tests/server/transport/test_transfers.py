@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import PATIENCE, ServerThread, in_thread, wait_for
-from localsgd_server.federation.host import FAREWELL_SECONDS
+from localsgd_server.federation.hosted import FAREWELL_SECONDS
 from support.busy_site import hog
 from support.sites import Site, final_model, state_of
 
