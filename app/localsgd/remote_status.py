@@ -8,28 +8,37 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from http.client import HTTPException, HTTPResponse
 from urllib.error import HTTPError
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
+
+from pydantic import TypeAdapter
 
 from localsgd_common.address import is_loopback
 from localsgd_common.errors import AccessError, NetworkError, ProtocolError, SettingsError
+from localsgd_common.hub import HubStatus
 from localsgd_common.status import Status
 
 TIMEOUT_SECONDS = 10
 RETRY_SECONDS = 1
+_ANY_STATUS: TypeAdapter[Status | HubStatus] = TypeAdapter(Status | HubStatus)
 
 
-def fetch_status(url: str) -> Status:
+def fetch_status(url: str) -> Status | HubStatus:
     with _get(url, "/status") as response:
-        return Status.model_validate_json(response.read())
+        return _ANY_STATUS.validate_json(response.read())
+
+
+def run_url(hub_url: str, name: str) -> str:
+    return f"{hub_url.removesuffix('/').removesuffix('/status')}/runs/{quote(name, safe='')}/"
 
 
 def fetch_holdup(url: str) -> str:
-    """Return who holds the run up, in words."""
-    with _get(url, "/timeline") as response:
+    """Return who holds the run up, in words. A hub's run has no timeline until it begins."""
+    with suppress(NetworkError), _get(url, "/timeline") as response:
         return str(json.load(response).get("summary", ""))
+    return ""
 
 
-def follow_status(url: str) -> Iterator[Status]:
+def follow_status(url: str) -> Iterator[Status | HubStatus]:
     """Yield each new status. A coordinator that goes away shows as waiting until it is back."""
     status = fetch_status(url)
     yield status
@@ -37,10 +46,11 @@ def follow_status(url: str) -> Iterator[Status]:
         with suppress(NetworkError), _get(url, "/events") as stream:
             for line in stream:
                 if line == b"event: status\n" and (data := stream.readline()).endswith(b"\n"):
-                    status = Status.model_validate_json(data.removeprefix(b"data: "))
+                    status = status.model_validate_json(data.removeprefix(b"data: "))
                     yield status
-        unreachable = {"state": "waiting", "reason": f"waiting for {url} to answer again"}
-        yield status.model_copy(update=unreachable)
+        reason = f"waiting for {url} to answer again"
+        away = {"state": "waiting"} if isinstance(status, Status) else {}
+        yield status.model_copy(update=away | {"reason": reason})
         time.sleep(RETRY_SECONDS)
 
 
@@ -66,12 +76,12 @@ def _get(url: str, path: str) -> Iterator[HTTPResponse]:
         with urllib.request.build_opener(proxies).open(request, timeout=TIMEOUT_SECONDS) as reply:
             yield reply
     except HTTPError as error:
+        detail = error.reason
+        with suppress(ValueError, KeyError, TypeError, OSError, HTTPException):
+            detail = json.load(error)["detail"]
         if error.code in (401, 403):
-            detail = error.reason
-            with suppress(ValueError, KeyError, TypeError):
-                detail = json.load(error)["detail"]
             raise AccessError(f"{url} refused the request: {detail}") from None
-        raise NetworkError(f"{url} answered {error.code} {error.reason}") from None
+        raise NetworkError(f"{url} answered {error.code} {detail}") from None
     except (OSError, HTTPException) as error:
         raise NetworkError(
             f"no coordinator answers at {url}: {getattr(error, 'reason', None) or repr(error)}; "

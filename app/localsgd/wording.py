@@ -3,11 +3,10 @@
 import time
 from collections.abc import Sequence
 
-from localsgd_common.status import Status
+from localsgd_common.status import ABSENT_STATES, Status
 
 METRICS_IN_A_LINE = 4
 NAMES_IN_A_LINE = 5
-ABSENT_STATES = ("lost", "excluded", "late", "left")
 
 
 def printable(text: str) -> str:

@@ -75,3 +75,14 @@ class StandingSite(BaseModel):
     tasks: list[str] = []
     reason: str = ""
     restarts: int = 0
+
+
+class HubStatus(BaseModel):
+    """A hub at this moment."""
+
+    folder: str = Field(description="The hub's folder, quoted for a shell.")
+    steerable: bool = Field(description="False if it is only read, with no hub behind it.")
+    reason: str = Field(default="", description="Why it is not working, if it is not.")
+    runs: dict[QueueState, int] = Field(description="How many are in each state.")
+    running: QueuedRun | None = Field(description="The run whose turn it is.")
+    sites: list[StandingSite]

@@ -11,6 +11,7 @@ ClientState = Literal[
     "idle", "downloading", "training", "uploading", "reported", "late", "lost", "left", "excluded",
     "finished",
 ]  # fmt: skip
+ABSENT_STATES = ("lost", "excluded", "late", "left")
 EventKind = Literal[
     "started", "resumed", "invited", "joined", "left", "lost", "late", "refused", "revoked",
     "rejected", "storage", "control", "decision", "rollback", "finished", "failed",

@@ -1,10 +1,17 @@
 """A scripted hub behind the real HTTP front. Its runs are `FakeRun`s."""
 
+import json
+import statistics
 import time
+from contextlib import closing
 
 from localsgd_common.errors import SettingsError
 from localsgd_common.hub import QueuedRun, StandingSite
+from localsgd_common.status import Evaluation
+from localsgd_server.storage.queue import Queue
 from support.fake_run import FakeRun
+
+SITES = ("alice", "bob", "carol")
 
 
 class FakeHub:
@@ -36,6 +43,8 @@ class FakeHub:
     def end(self, state="finished", reason=""):
         run = self.open
         run.set(state="finished" if state == "finished" else "failed", reason=reason)
+        for client in run.current.clients:
+            client.state = "finished"
         run.save()
         run.history.close()
         self.open, status = None, run.current
@@ -43,6 +52,33 @@ class FakeHub:
             run.directory.name, state=state, reason=reason, ended_at=time.time(),
             round=status.round, metric=status.metric, metrics=status.metrics,
         )  # fmt: skip
+
+    def play(self, name, scores, settings=None, state="finished", metric="accuracy", **entry):
+        """Add a run of 10 rounds for each of `scores`: one value, or one by site."""
+        names = entry.pop("names", SITES)
+        self.add(name, settings=settings or {}, rounds=10 * len(scores), **entry)
+        run = self.begin(name, names=names)
+        run.history.put_document("settings", json.dumps(settings or {}))
+        run.train(10 * len(scores))
+        run.history.database.execute("DELETE FROM evaluations")
+        for index, score in enumerate(scores, 1):
+            by_site = score if isinstance(score, dict) else dict.fromkeys(names, score)
+            mean = None if score is None else round(statistics.mean(by_site.values()), 9)
+            clients = {site: {metric: value} for site, value in by_site.items()}
+            fields = {"clients": clients, "worst": {}, "sites": len(names)}
+            run.history.add_evaluation(
+                Evaluation(round=10 * index, metrics={metric: mean}, **fields)
+            )
+        run.set(metric=metric, metrics={metric: mean})
+        if state != "running":
+            self.end(state, "" if state == "finished" else "it went wrong")
+        return run
+
+    def store(self):
+        """Write the queue as a hub that has stopped leaves it."""
+        with closing(Queue(self.directory, create=True)) as queue, queue.transaction():
+            for run in self.runs():
+                queue.put(run)
 
     def runs(self):
         return list(self.entries.values())

@@ -28,12 +28,16 @@ def history_csv(directory: Path, table: Table) -> Iterator[str]:
         text = io.StringIO()
         writer = csv.writer(text)
         for row in _TABLES[table](history):
-            writer.writerow([_as_text(cell) if isinstance(cell, str) else cell for cell in row])
+            writer.writerow(spreadsheet_row(row))
             if text.tell() >= _BATCH_BYTES:
                 yield text.getvalue()
                 text.seek(0)
                 text.truncate()
         yield text.getvalue()
+
+
+def spreadsheet_row(row: Row) -> Row:
+    return [_as_text(cell) if isinstance(cell, str) else cell for cell in row]
 
 
 def _as_text(cell: str) -> str:

@@ -80,6 +80,11 @@ def is_running(directory: Path) -> bool:
     return False
 
 
+def counted_rounds(history: History) -> dict[str, tuple[int, int]]:
+    """Return for each site the last round in which its update counted, and in how many it did."""
+    return {name: (last, n) for name, last, n in history.database.execute(_COUNTED_ROUNDS)}
+
+
 def _catch_up(status: Status, history: History) -> None:
     """The document is written about once a second, and rounds may come faster."""
     last = history.rounds(history.last_round() - 1, limit=1)
@@ -110,7 +115,7 @@ def _wind_back(status: Status, round: int, history: History) -> None:
     status.complete_round = None
     if (status.best_round or 0) > round:
         status.best_round = None
-    counted = {name: rest for name, *rest in history.database.execute(_COUNTED_ROUNDS)}
+    counted = counted_rounds(history)
     for client in status.clients:
         client.last_round, count = counted.get(client.name, (0, 0))
         client.state, client.rounds_missed = "lost", min(client.rounds_missed, round - count)

@@ -36,7 +36,8 @@ def create_app(run: Watched) -> FastAPI:
 
 def web_page(file: str, root: str = "") -> Response:
     """Return a page of the dashboard. `root` leads from its address to the application's."""
-    text = (STATIC / file).read_text(encoding="utf-8").replace("{root}", root)
+    page, dialog = ((STATIC / name).read_text("utf-8") for name in (file, "token-dialog.html"))
+    text = page.replace("{root}", root).replace("{token-dialog}", dialog)
     return HTMLResponse(text, headers={"Content-Security-Policy": CONTENT_POLICY})
 
 

@@ -1,12 +1,14 @@
 """A hub's routes. Those of a single run are under /runs/NAME."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Annotated
 
-from fastapi import APIRouter, Depends, FastAPI, HTTPException, Response
+from fastapi import APIRouter, Depends, FastAPI, HTTPException, Query, Response
 from prometheus_client import generate_latest
 
 from localsgd_common.errors import SettingsError, StorageError
-from localsgd_common.hub import QueuedRun, QueueState, StandingSite, Submission
+from localsgd_common.hub import HubStatus, QueuedRun, QueueState, StandingSite, Submission
 from localsgd_server.web.api import (
     After,
     EventStream,
@@ -21,8 +23,9 @@ from localsgd_server.web.api import (
     watching_routes,
 )
 from localsgd_server.web.app import empty_app, web_page
+from localsgd_server.web.comparison import Comparison
 from localsgd_server.web.prometheus import HubCollector
-from localsgd_server.web.schema import HubStatus, Liveness, Page
+from localsgd_server.web.schema import Liveness, Page
 from localsgd_server.web.watched_hub import WatchedHub
 
 
@@ -80,6 +83,15 @@ def _watching_routes(hub: WatchedHub) -> APIRouter:
         """The invited sites, in order of name."""
         return page_of(sorted(hub.view.sites(), key=lambda site: site.name), after, limit)
 
+    @routes.get("/compare", response_model=Comparison)
+    async def compare_runs(
+        run: Annotated[tuple[str, ...], Query(description="Runs or sweeps. Default: all.")] = (),
+        metric: str | None = None,
+    ) -> Response:
+        """What `localsgd compare --json` prints."""
+        with _as_wrong_request():
+            return JsonText((await hub.compare(run, metric)).model_dump_json())
+
     @routes.get("/events", response_class=EventStream)
     async def hub_events() -> Response:
         """Server-sent `queued`, `ended`, `status` and `clock` events, as they change.
@@ -101,16 +113,22 @@ def _watching_routes(hub: WatchedHub) -> APIRouter:
     return routes
 
 
+@contextmanager
+def _as_wrong_request() -> Iterator[None]:
+    try:
+        yield
+    except SettingsError as error:
+        raise HTTPException(422, str(error)) from None
+
+
 def _queueing_routes(hub: WatchedHub) -> APIRouter:
     routes = steering_router()
 
     @routes.post("/runs", status_code=201)
     async def submit(submission: Submission) -> list[QueuedRun]:
         """Queue a run or a sweep, whole or not at all."""
-        try:
+        with _as_wrong_request():
             return hub.view.submit(submission)
-        except SettingsError as error:
-            raise HTTPException(422, str(error)) from None
 
     @routes.post("/runs/{name}/cancel")
     async def cancel(name: str) -> list[QueuedRun]:

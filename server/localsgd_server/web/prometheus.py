@@ -9,9 +9,9 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from localsgd_common.hub import Activity
+from localsgd_common.hub import Activity, HubStatus
 from localsgd_common.status import ClientState, EventKind, RunState, Status
-from localsgd_server.web.schema import Holdup, HubStatus
+from localsgd_server.web.schema import Holdup
 
 
 @dataclass

@@ -6,7 +6,7 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
-from localsgd_common.hub import QueuedRun, QueueState, StandingSite
+from localsgd_common.hub import QueueState
 from localsgd_common.limits import MAX_LOCAL_STEPS
 from localsgd_common.status import Event, Metrics, WorstClient
 
@@ -54,16 +54,6 @@ class RunIdentity(BaseModel):
     steerable: bool = Field(description="False if it is only read, with no coordinator behind it.")
     name: str | None = Field(default=None, description="Its name, if it is one of a hub's runs.")
     queue_state: QueueState | None = None
-
-
-class HubStatus(BaseModel):
-    """A hub at this moment."""
-
-    folder: str = Field(description="The hub's folder, quoted for a shell.")
-    steerable: bool = Field(description="False if it is only read, with no hub behind it.")
-    runs: dict[QueueState, int] = Field(description="How many are in each state.")
-    running: QueuedRun | None = Field(description="The run whose turn it is.")
-    sites: list[StandingSite]
 
 
 class CurveQuery(BaseModel):

@@ -1,51 +1,48 @@
 """A hub and its runs as the HTTP front sees them. Nothing is kept of a run that nobody watches."""
 
-from collections import Counter
+import asyncio
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 from weakref import WeakValueDictionary
 
 from fastapi import HTTPException
 from pydantic_core import to_json
 
 from localsgd_common.errors import SettingsError, StorageError
-from localsgd_common.hub import QueuedRun, QueueState
+from localsgd_common.hub import HubStatus, QueuedRun
 from localsgd_common.status import Status
+from localsgd_server.storage.queue import run_folder
 from localsgd_server.storage.stored_status import status_in_queue
 from localsgd_server.web.api import Watched
+from localsgd_server.web.comparison import Comparison, compare, hub_sources
 from localsgd_server.web.feed import Feed, RunFeed
 from localsgd_server.web.queries import PassingReader
-from localsgd_server.web.schema import HubStatus, RunIdentity, quoted_folder
+from localsgd_server.web.schema import RunIdentity, quoted_folder
+from localsgd_server.web.stored_hub import hub_status
 from localsgd_server.web.stored_run import StoredRun
 from localsgd_server.web.view import HubView, RunView
 
 
 class WatchedHub:
-    def __init__(self, view: HubView, steerable: bool = True) -> None:
-        self.view, self.steerable = view, steerable
+    def __init__(self, view: HubView) -> None:
+        self.view = view
         self.feed = _HubFeed(self)
-        self.reading_thread = ThreadPoolExecutor(1, thread_name_prefix="history-reader")
+        self._reading_thread = ThreadPoolExecutor(1, thread_name_prefix="history-reader")
         self._feeding_thread = ThreadPoolExecutor(1, thread_name_prefix="history-reader")
+        self._comparing_thread = ThreadPoolExecutor(1, thread_name_prefix="history-reader")
         self._run_feeds: WeakValueDictionary[str, Feed] = WeakValueDictionary()
 
     def close(self) -> None:
-        for thread in (self.reading_thread, self._feeding_thread):
+        for thread in (self._reading_thread, self._feeding_thread, self._comparing_thread):
             thread.shutdown(cancel_futures=True)
 
     def feeds(self) -> list[Feed]:
         return [self.feed, *self._run_feeds.values()]
 
     def status(self) -> HubStatus:
-        runs = self.view.runs()
-        counts = Counter(run.state for run in runs)
-        return HubStatus(
-            folder=quoted_folder(self.view.directory),
-            steerable=self.steerable,
-            runs={state: counts[state] for state in get_args(QueueState)},
-            running=next((run for run in runs if run.state == "running"), None),
-            sites=self.view.sites(),
-        )
+        return hub_status(self.view)
 
     def entry(self, name: str) -> QueuedRun:
         """Look a name from outside up in the queue. Only one that is there gets any further."""
@@ -54,12 +51,16 @@ class WatchedHub:
                 return run
         raise HTTPException(404, "the hub has no run of that name")
 
+    async def compare(self, names: Collection[str], metric: str | None) -> Comparison:
+        sources = hub_sources(self.view, names)
+        return await asyncio.wrap_future(self._comparing_thread.submit(compare, sources, metric))
+
     def watch(self, name: str) -> Watched:
         run = _HubRun(self, self.entry(name).name)
         if (feed := self._run_feeds.get(name)) is None:
             read = PassingReader(lambda: run.directory, self._feeding_thread)
             feed = self._run_feeds[name] = RunFeed(run, read, run.identity)
-        return Watched(run, PassingReader(lambda: run.directory, self.reading_thread), feed)
+        return Watched(run, PassingReader(lambda: run.directory, self._reading_thread), feed)
 
 
 class _HubFeed(Feed):
@@ -93,7 +94,7 @@ class _HubRun:
     def identity(self) -> RunIdentity:
         hub = self._hub
         return RunIdentity(
-            folder=quoted_folder(hub.view.directory),
+            folder=quoted_folder(run_folder(hub.view.directory, self._name)),
             steerable=self._live() is not None,
             name=self._name,
             queue_state=hub.entry(self._name).state,

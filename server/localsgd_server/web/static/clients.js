@@ -1,9 +1,9 @@
 import { byId, element, setText } from "./dom.js";
 import { bytes, percent, whole } from "./format.js";
+import { PALETTE } from "./plot.js";
 
 const PAGE_ROWS = 15;
 // One colour for each client that has curves of its own. All read on light and on dark.
-const PALETTE = ["#4c78f0", "#ee8a2b", "#21a67a", "#d9539b", "#8f66e0", "#23a8cf", "#b39b12", "#e0524a", "#76a82f", "#a8765a"];
 const URGENCY = ["lost", "excluded", "late", "left", "downloading", "uploading", "training", "reported", "idle", "finished"];
 const NO_PRIVACY = "no privacy";
 const TEXT_ORDER = new Intl.Collator([], { numeric: true });

@@ -1,6 +1,6 @@
+import { onClick, openDialog, showRefusal } from "./actions.js";
 import { fillChangeForm } from "./change.js";
-import { byId, element, setText, showText } from "./dom.js";
-import { sentence } from "./format.js";
+import { byId, element, setText } from "./dom.js";
 import { request, requestWithToken, Unreachable } from "./request.js";
 
 /** The buttons that steer the run, and the links to its files. */
@@ -20,7 +20,6 @@ export class Controls {
     };
     onClick(byId("model"), downloadModel);
     for (const link of document.querySelectorAll("footer a")) onClick(link, () => this.#follow(link));
-    byId("dismiss").onclick = () => showRefusal(null);
   }
 
   /** The buttons stay while a live run's coordinator is away, so that the focus is not lost. */
@@ -51,43 +50,6 @@ export class Controls {
     });
     element("a", { href, ...(download && { download }) }).click();
   }
-}
-
-/** Show why an action outside a dialog failed, or clear that. */
-export function showRefusal(message) {
-  showText(byId("refusal-text"), message && sentence(message));
-  byId("refusal").hidden = !message;
-}
-
-/** Wrap an action so that it runs once at a time. Disabling `node` for that would drop the focus. */
-function guarded(node, action, report) {
-  return async (event) => {
-    event.preventDefault();
-    if (node.ariaBusy) return;
-    node.ariaBusy = "true";
-    report(null);
-    await action().catch((error) => report(error.message));
-    node.ariaBusy = null;
-  };
-}
-
-function onClick(node, action) {
-  node.onclick = guarded(node, action, showRefusal);
-}
-
-/** The dialog stays, with its fields, until `submit` resolves to true or the user cancels. */
-function openDialog(id, submit) {
-  const dialog = byId(id);
-  const form = dialog.querySelector("form");
-  const report = (message) =>
-    dialog.open ? showText(form.querySelector("[role=alert]"), message && sentence(message)) : showRefusal(message);
-  form.onsubmit = guarded(form, async () => (await submit()) && dialog.close(), report);
-  form.querySelector(".cancel").onclick = () => dialog.close();
-  // The button that opened it is gone if the run has ended meanwhile.
-  dialog.onclose = () => byId("stop").hidden && byId("headline").focus();
-  showRefusal(null);
-  dialog.showModal();
-  report(null);
 }
 
 async function downloadModel() {

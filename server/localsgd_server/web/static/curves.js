@@ -9,13 +9,15 @@ export class Curves {
   range = null;
 
   #changed;
+  #path;
   #request = null;
   #timer = null;
   #stale = false;
   #startOver = true;
 
-  constructor(changed) {
+  constructor(changed, path = "curves") {
     this.#changed = changed;
+    this.#path = path;
   }
 
   /** Fetch everything again, for these clients or this range of rounds. */
@@ -50,7 +52,7 @@ export class Curves {
       ["rounds_from", rounds.at(-1)?.round ?? 0],
       ["evaluations_from", evaluations.at(-1)?.round ?? 0],
     ]);
-    const reply = await fetch(`curves?${query}`, { signal: request.signal })
+    const reply = await fetch(`${this.#path}?${query}`, { signal: request.signal })
       .then((response) => (response.ok ? response.json() : null))
       .catch(() => null); // The feed reports a lost coordinator, and reloads when it is back.
     if (request.signal.aborted) return;

@@ -1,6 +1,7 @@
+import { showRefusal } from "./actions.js";
 import { Charts } from "./charts.js";
 import { ClientTable } from "./clients.js";
-import { Controls, showRefusal } from "./controls.js";
+import { Controls } from "./controls.js";
 import { Curves } from "./curves.js";
 import { byId, setText, showText } from "./dom.js";
 import { follow } from "./feed.js";
@@ -20,10 +21,12 @@ const controls = new Controls(showStatus);
 
 function showState(state) {
   const incomplete = state === "finished" && finishedWithout(status).length > 0;
+  // A run's own status has no word for these two.
+  if (state !== "disconnected" && ["queued", "cancelled"].includes(source.queue_state)) state = source.queue_state;
   const label = incomplete ? "finished, not with every site" : state;
   document.body.dataset.state = incomplete ? "incomplete" : state;
   setText(byId("state"), label);
-  document.title = `${state === "training" ? `${status.round}/${status.rounds}` : label} · localsgd`;
+  document.title = `${state === "training" ? `${status.round}/${status.rounds}` : label} · ${source?.name ?? "localsgd"}`;
 }
 
 function showStatus(latest) {
@@ -34,8 +37,10 @@ function showStatus(latest) {
   // The rounds after a rollback are trained again, under the same numbers.
   if (anotherRun || status.rollbacks !== previous.rollbacks || status.round < previous.round) curves.clear();
   showState(status.state);
-  showConnection(source.steerable ? null : `This page only reads the run in \`${source.folder}\`.`, { calm: true });
-  showSummary(status, coordinatorClock);
+  showConnection(source.steerable || source.name ? null : `This page only reads the run in \`${source.folder}\`.`, { calm: true });
+  byId("hub-link").hidden = !source.name;
+  setText(byId("run-name"), source.name ?? "");
+  showSummary(status, coordinatorClock, source.queue_state === "cancelled");
   table.show(status.clients);
   controls.show(status, source, true);
   charts.prefer(status.metric);
@@ -50,7 +55,7 @@ function showConnection(message, { calm }) {
 }
 
 function showDisconnected() {
-  if (status && (!source.steerable || ["finished", "failed"].includes(status.state))) {
+  if (status && (!(source.steerable || source.name) || ["finished", "failed"].includes(status.state))) {
     const server = source.steerable ? "The coordinator" : "This page's server";
     showConnection(`${server} has exited. To explore this run again: \`localsgd dashboard --dir ${source.folder}\``, { calm: true });
   } else {

@@ -12,7 +12,7 @@ export class Unreachable extends Error {
 export async function request(path, { patient = false, ...options } = {}) {
   const signal = patient ? null : AbortSignal.timeout(ANSWER_MS);
   // Without "omit", a refusal would bring up the browser's own password prompt as well.
-  const reply = await fetch(path, { ...options, signal, credentials: "omit" }).catch(() => null);
+  const reply = await fetch(path, { credentials: "omit", ...options, signal }).catch(() => null);
   if (reply?.ok || reply?.status === 401) return reply;
   const refusal = await reply?.json().catch(() => null);
   if (refusal?.detail) throw new Error(refusal.detail);

@@ -11,23 +11,24 @@ const absentSites = (status) => status.clients.filter(({ state }) => ABSENT_STAT
 export const finishedWithout = (status) => (status.state === "finished" ? absentSites(status) : []);
 
 /** `now` is the coordinator's clock, which need not agree with this machine's. */
-export function showSummary(status, now) {
-  setText(byId("headline"), headline(status));
+export function showSummary(status, now, cancelled) {
+  setText(byId("headline"), headline(status, cancelled));
   setProse(byId("reason"), sentence(status.reason, status.clients));
   setText(byId("finish"), finish(status, now));
-  byId("progress").value = status.state === "finished" ? 1 : status.round / status.rounds;
+  byId("progress").value = status.state === "finished" ? 1 : status.round / (status.rounds || 1);
   byId("tiles").replaceChildren(...metricTiles(status), ...runTiles(status));
   setText(byId("facts"), facts(status).join("  ·  "));
   showText(byId("advice"), status.advice);
   byId("in-force").replaceChildren(...status.in_force.map((text) => setProse(element("li"), text)));
 }
 
-function headline(status) {
+function headline(status, cancelled) {
   const { state, round, rounds } = status;
   const absent = finishedWithout(status);
   const without = absent.length ? `, without ${listing(absent)}` : "";
+  if (state === "finished" && !rounds) return `Evaluated, with no training${without}`;
   if (state === "finished") return `Finished after ${whole(round)} ${round === 1 ? "round" : "rounds"}${without}`;
-  if (state === "failed") return round ? `Failed after round ${whole(round)}` : "Failed before the first round";
+  if (state === "failed") return `${cancelled ? "Cancelled" : "Failed"} ${round ? `after round ${whole(round)}` : "before the first round"}`;
   if (state === "stopping") return `Stopping after round ${whole(round)}`;
   if (state === "waiting" && !round) return "Waiting to start";
   return `${whole(round)} of ${whole(rounds)} rounds`;

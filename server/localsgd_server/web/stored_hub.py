@@ -1,0 +1,69 @@
+"""A hub's folder behind the HTTP front, with no hub."""
+
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+from typing import NoReturn, get_args
+
+from localsgd_common.errors import SettingsError
+from localsgd_common.hub import HubStatus, QueuedRun, QueueState, StandingSite
+from localsgd_server.storage import history
+from localsgd_server.storage.queue import Queue, is_hub, run_folder
+from localsgd_server.storage.stored_status import is_running
+from localsgd_server.web.schema import quoted_folder
+from localsgd_server.web.view import HubView
+
+NOT_RUNNING = "the hub is not running; `localsgd hub` starts it again"
+
+
+class StoredHub:
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self._queue = Queue(directory)
+
+    def close(self) -> None:
+        self._queue.close()
+
+    def runs(self) -> list[QueuedRun]:
+        return self._queue.runs()
+
+    def sites(self) -> list[StandingSite]:
+        """Only a running hub knows what its sites are doing."""
+        return []
+
+    def submit(self, _: object) -> NoReturn:
+        raise SettingsError("this dashboard only reads the hub; use `localsgd submit` or `cancel`")
+
+    cancel = submit
+
+    def folder(self, name: str) -> Path | None:
+        run = self._queue.find(name)
+        folder = run_folder(self.directory, run.name) if run else None
+        return folder if folder and (folder / history.FILE_NAME).exists() else None
+
+    def live(self) -> None:
+        return None
+
+
+def hub_status(hub: HubView) -> HubStatus:
+    """Return the status of a hub, be it running or stored."""
+    runs, is_stored = hub.runs(), isinstance(hub, StoredHub)
+    counts = Counter(run.state for run in runs)
+    return HubStatus(
+        folder=quoted_folder(hub.directory),
+        steerable=not is_stored,
+        reason=NOT_RUNNING if is_stored and not is_running(hub.directory) else "",
+        runs={state: counts[state] for state in get_args(QueueState)},
+        running=next((run for run in runs if run.state == "running"), None),
+        sites=hub.sites(),
+    )
+
+
+def entry_of(folder: Path) -> QueuedRun | None:
+    """Return what the queue says of a run's folder, if that lies in a hub."""
+    folder = folder.resolve()
+    hub = folder.parent.parent
+    if not (is_hub(hub) and run_folder(hub, folder.name) == folder):
+        return None
+    with closing(Queue(hub)) as queue:
+        return queue.find(folder.name)
