@@ -1,5 +1,6 @@
-"""A TCP proxy on loopback that counts bytes, and cuts, stalls, slows or damages them on request."""
+"""A TCP proxy on loopback that counts bytes, and cuts, stalls, slows, delays or damages them."""
 
+import queue
 import socket
 import threading
 import time
@@ -23,6 +24,8 @@ class Direction:
     """Clear it to hold the bytes back."""
     trigger: tuple[int, Callable[[], object]] | None = None
     damage_at: int | None = None
+    delay: float = 0.0
+    """Seconds that each byte is under way, on connections that are made from now on."""
 
     def after(self, size: float, action: Callable[[], object]) -> None:
         """Call `action` once, when `size` more bytes have come."""
@@ -35,6 +38,7 @@ class Proxy:
         self._target = host, int(port)
         self._listener = socket.create_server((HOST, 0))
         self._open: set[socket.socket] = set()
+        self._newest: set[socket.socket] = set()
         self.address = f"{HOST}:{self._listener.getsockname()[1]}"
         self.up, self.down = Direction(), Direction()
         self.connections = 0
@@ -54,9 +58,9 @@ class Proxy:
         self.up.flowing.set()
         self.down.flowing.set()
 
-    def cut(self) -> None:
-        """Break every connection. What the proxy has not passed on is lost."""
-        for end in list(self._open):
+    def cut(self, newest_only: bool = False) -> None:
+        """Break every connection, or the newest. What the proxy has not passed on is lost."""
+        for end in list(self._newest if newest_only else self._open):
             _shut(end)
 
     def _accept(self) -> None:
@@ -72,6 +76,7 @@ class Proxy:
             self.connections += 1
             for end in (client, server):
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._newest = {client, server}
             self._open |= {client, server}
             back = threading.Thread(target=_pump, args=[server, client, self.down], daemon=True)
             back.start()
@@ -82,6 +87,10 @@ class Proxy:
 
 def _pump(source: socket.socket, sink: socket.socket, way: Direction) -> None:
     block = memoryview(bytearray(BLOCK_BYTES))
+    under_way: queue.SimpleQueue[tuple[float, bytes]] = queue.SimpleQueue()
+    delivery = threading.Thread(target=_deliver, args=[under_way, sink], daemon=True)
+    if delay := way.delay:
+        delivery.start()
     with suppress(OSError):
         while size := source.recv_into(block, 4096 if way.bytes_per_second else BLOCK_BYTES):
             way.count += size
@@ -94,9 +103,22 @@ def _pump(source: socket.socket, sink: socket.socket, way: Direction) -> None:
             way.flowing.wait()
             if rate := way.bytes_per_second:
                 time.sleep(size / rate)
-            sink.sendall(block[:size])
+            if delay:
+                under_way.put((time.monotonic() + delay, bytes(block[:size])))
+            else:
+                sink.sendall(block[:size])
+    if delay:
+        under_way.put((0.0, b""))
+        delivery.join()
     _shut(source)
     _shut(sink)
+
+
+def _deliver(under_way: queue.SimpleQueue[tuple[float, bytes]], sink: socket.socket) -> None:
+    with suppress(OSError):
+        for due, block in iter(under_way.get, (0.0, b"")):
+            time.sleep(max(due - time.monotonic(), 0))
+            sink.sendall(block)
 
 
 def _shut(end: socket.socket) -> None:

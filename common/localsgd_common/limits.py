@@ -21,6 +21,8 @@ MAX_CONFIG_BYTES = 8192
 MAX_REASON = 600
 """The characters of a site's own words that are shown to the operator."""
 MAX_MESSAGE_BYTES = 8 << 20
+MAX_LANES = 64
+"""Further connections for sites on long and fast links, between all of them."""
 MAX_UNASKED_MESSAGES_PER_SECOND = 100
 """Messages that carry no part of an update that the coordinator is waiting for."""
 HEARTBEAT_SECONDS = 4.0

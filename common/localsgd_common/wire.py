@@ -17,7 +17,14 @@ from localsgd_protos import training_pb2 as pb
 
 SERVICE = "localsgd.Training"
 METHOD = "Session"
+LANE_METHOD = "Lane"
 KEEPALIVE_SECONDS = 10
+
+STREAM_KEY, LANE_KEY = "localsgd-stream", "localsgd-lane"
+LANE_POINTERS = {n: pb.ClientMessage(lane=n).SerializeToString() for n in range(1, 9)}
+"""For each lane that a stream may have, the frame that stands for the next one on that lane."""
+LANE_FRAME_BYTES = 1 << 16
+"""Shorter frames always travel on the stream itself."""
 
 CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -28,8 +35,8 @@ CHANNEL_OPTIONS: list[tuple[str, int | str]] = [
     ("grpc.http2.max_pings_without_data", 0),
     ("grpc.http2.min_ping_interval_without_data_ms", KEEPALIVE_SECONDS * 500),
     ("grpc.http2.max_ping_strikes", 0),
-    # Left to probe, gRPC widens its window until it buffers whole models. This much fills a link
-    # of 300 Mbit/s and 100 ms, and is as much as Linux lets TCP have in flight by default.
+    # Left to probe, gRPC widens its window until it buffers whole models. This much is all that
+    # Linux lets TCP have in flight by default. A link that holds more gets lanes.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 4 << 20),
     ("grpc.http2.max_frame_size", 4 << 20),

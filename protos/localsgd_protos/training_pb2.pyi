@@ -15,7 +15,7 @@ PROTOCOL_UNSPECIFIED: Protocol
 PROTOCOL_VERSION: Protocol
 
 class ClientMessage(_message.Message):
-    __slots__ = ("data", "checksum", "hello", "join", "report", "leave", "pong")
+    __slots__ = ("data", "checksum", "hello", "join", "report", "leave", "pong", "lane")
     DATA_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     HELLO_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class ClientMessage(_message.Message):
     REPORT_FIELD_NUMBER: _ClassVar[int]
     LEAVE_FIELD_NUMBER: _ClassVar[int]
     PONG_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     checksum: int
     hello: Hello
@@ -30,10 +31,11 @@ class ClientMessage(_message.Message):
     report: Report
     leave: bool
     pong: bool
-    def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., leave: bool = ..., pong: bool = ...) -> None: ...
+    lane: int
+    def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., hello: _Optional[_Union[Hello, _Mapping]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., report: _Optional[_Union[Report, _Mapping]] = ..., leave: bool = ..., pong: bool = ..., lane: _Optional[int] = ...) -> None: ...
 
 class ServerMessage(_message.Message):
-    __slots__ = ("data", "checksum", "welcome", "joined", "start", "rejected", "end", "ping", "wanted", "waiting", "sum", "go")
+    __slots__ = ("data", "checksum", "welcome", "joined", "start", "rejected", "end", "ping", "wanted", "waiting", "sum", "go", "lane")
     DATA_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     WELCOME_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +48,7 @@ class ServerMessage(_message.Message):
     WAITING_FIELD_NUMBER: _ClassVar[int]
     SUM_FIELD_NUMBER: _ClassVar[int]
     GO_FIELD_NUMBER: _ClassVar[int]
+    LANE_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     checksum: int
     welcome: Welcome
@@ -58,7 +61,8 @@ class ServerMessage(_message.Message):
     waiting: str
     sum: _secure_pb2.SumRequest
     go: bool
-    def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., joined: bool = ..., start: _Optional[_Union[Start, _Mapping]] = ..., rejected: _Optional[_Union[Rejected, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., ping: bool = ..., wanted: _Optional[_Union[Wanted, _Mapping]] = ..., waiting: _Optional[str] = ..., sum: _Optional[_Union[_secure_pb2.SumRequest, _Mapping]] = ..., go: bool = ...) -> None: ...
+    lane: int
+    def __init__(self, data: _Optional[bytes] = ..., checksum: _Optional[int] = ..., welcome: _Optional[_Union[Welcome, _Mapping]] = ..., joined: bool = ..., start: _Optional[_Union[Start, _Mapping]] = ..., rejected: _Optional[_Union[Rejected, _Mapping]] = ..., end: _Optional[_Union[End, _Mapping]] = ..., ping: bool = ..., wanted: _Optional[_Union[Wanted, _Mapping]] = ..., waiting: _Optional[str] = ..., sum: _Optional[_Union[_secure_pb2.SumRequest, _Mapping]] = ..., go: bool = ..., lane: _Optional[int] = ...) -> None: ...
 
 class Hello(_message.Message):
     __slots__ = ("protocol", "instance")
@@ -244,8 +248,16 @@ class Plan(_message.Message):
     next: Plan
     def __init__(self, task: _Optional[_Union[Plan.Task, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., seconds: _Optional[float] = ..., steps_before: _Optional[int] = ..., epochs_before: _Optional[int] = ..., evaluate: bool = ..., config: _Optional[str] = ..., rollbacks: _Optional[int] = ..., sound_round: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., proximal: _Optional[float] = ..., lean_scale: _Optional[float] = ..., rebuild_controls: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ..., global_batch_norm: bool = ..., absent_share: _Optional[float] = ..., next: _Optional[_Union[Plan, _Mapping]] = ...) -> None: ...
 
+class Patch(_message.Message):
+    __slots__ = ("version", "sections")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    SECTIONS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    sections: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, version: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ...) -> None: ...
+
 class Start(_message.Message):
-    __slots__ = ("plan", "ticket", "version", "transfer", "patch_sections", "first_chunk", "counted_round", "control_round", "counted_steps", "best_round")
+    __slots__ = ("plan", "ticket", "version", "transfer", "patch_sections", "first_chunk", "earlier_patches", "counted_round", "control_round", "counted_steps", "best_round")
     class Transfer(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NOTHING: _ClassVar[Start.Transfer]
@@ -260,6 +272,7 @@ class Start(_message.Message):
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     PATCH_SECTIONS_FIELD_NUMBER: _ClassVar[int]
     FIRST_CHUNK_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_PATCHES_FIELD_NUMBER: _ClassVar[int]
     COUNTED_ROUND_FIELD_NUMBER: _ClassVar[int]
     CONTROL_ROUND_FIELD_NUMBER: _ClassVar[int]
     COUNTED_STEPS_FIELD_NUMBER: _ClassVar[int]
@@ -270,11 +283,12 @@ class Start(_message.Message):
     transfer: Start.Transfer
     patch_sections: _containers.RepeatedScalarFieldContainer[str]
     first_chunk: int
+    earlier_patches: _containers.RepeatedCompositeFieldContainer[Patch]
     counted_round: int
     control_round: int
     counted_steps: int
     best_round: int
-    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., ticket: _Optional[int] = ..., version: _Optional[int] = ..., transfer: _Optional[_Union[Start.Transfer, str]] = ..., patch_sections: _Optional[_Iterable[str]] = ..., first_chunk: _Optional[int] = ..., counted_round: _Optional[int] = ..., control_round: _Optional[int] = ..., counted_steps: _Optional[int] = ..., best_round: _Optional[int] = ...) -> None: ...
+    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., ticket: _Optional[int] = ..., version: _Optional[int] = ..., transfer: _Optional[_Union[Start.Transfer, str]] = ..., patch_sections: _Optional[_Iterable[str]] = ..., first_chunk: _Optional[int] = ..., earlier_patches: _Optional[_Iterable[_Union[Patch, _Mapping]]] = ..., counted_round: _Optional[int] = ..., control_round: _Optional[int] = ..., counted_steps: _Optional[int] = ..., best_round: _Optional[int] = ...) -> None: ...
 
 class Metric(_message.Message):
     __slots__ = ("name", "value", "hidden")

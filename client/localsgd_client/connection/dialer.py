@@ -63,7 +63,7 @@ class Dialer:
         while True:
             self.heard = False
             try:
-                with self._endpoint.open_channel(_OPTIONS) as channel:
+                with self.open_channel() as channel:
                     return call(channel)
             except CallBrokenError as error:
                 cause = str(error)
@@ -77,6 +77,9 @@ class Dialer:
             self._require_patience(cause)
             sleep(pause * random.uniform(0.5, 1.0))  # So that sites do not all return at once.
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    def open_channel(self) -> grpc.Channel:
+        return self._endpoint.open_channel(_OPTIONS)
 
     def _diagnose(self, error: grpc.RpcError) -> Error | None:
         # A coordinator that was reached before may be restarting behind a reverse proxy.

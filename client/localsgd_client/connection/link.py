@@ -18,6 +18,7 @@ import grpc
 from localsgd_client.connection.dialer import CallBrokenError, Dialer
 from localsgd_client.connection.dialer import Patience as Patience
 from localsgd_client.connection.endpoint import Endpoint
+from localsgd_client.connection.lanes import Call
 from localsgd_client.connection.outgoing import Outgoing
 from localsgd_client.connection.protocol import (
     DamagedChunkError,
@@ -162,14 +163,13 @@ class Link:
     def _converse(self, channel: grpc.Channel) -> None:
         """Serve one stream. Return if the site is out of the run, and raise if the stream broke."""
         protocol = self._protocol
-        session: grpc.StreamStreamMultiCallable[bytes, bytes]
-        session = channel.stream_stream(f"/{wire.SERVICE}/{wire.METHOD}")
         with self._lock:
             if protocol.stream is StreamPhase.CLOSED:
                 return
             self._outbox = outbox = Outbox()
             self._send(protocol.connect())
-            call = session(self._drain(outbox), metadata=self.endpoint.metadata)
+            frames = self._drain(outbox)
+            call = Call(channel, self._dialer.open_channel, self.endpoint.metadata, frames)
             self._cancel = call.cancel
         try:
             for frame in call:

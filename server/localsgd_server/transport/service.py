@@ -14,6 +14,7 @@ from localsgd_common.limits import MAX_UNASKED_MESSAGES_PER_SECOND
 from localsgd_common.model.framing import Framings
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.transport.connection import Connection, Stream, SupersededError
+from localsgd_server.transport.lanes import Call, Lanes
 from localsgd_server.transport.upload import Upload
 
 HELLO_SECONDS = 30.0
@@ -86,12 +87,15 @@ class TrainingService:
         self._live: dict[_Ending, Callable[[], None]] = {}
         """What ends each call, with what checks its invite again."""
         self._is_closed = False
+        self._lanes = Lanes(identities.identify)
 
     def add_to(self, server: Services) -> None:
         wire.keep_freed_chunks()
-        handler: grpc.RpcMethodHandler[bytes, bytes]
-        handler = grpc.stream_stream_rpc_method_handler(self._session)
-        service = grpc.method_handlers_generic_handler(wire.SERVICE, {wire.METHOD: handler})
+        handlers: dict[str, grpc.RpcMethodHandler[bytes, bytes]] = {
+            wire.METHOD: grpc.stream_stream_rpc_method_handler(self._session),
+            wire.LANE_METHOD: grpc.stream_stream_rpc_method_handler(self._lanes.serve),
+        }
+        service = grpc.method_handlers_generic_handler(wire.SERVICE, handlers)
         server.add_generic_rpc_handlers([service])
 
     async def expel_revoked(self) -> None:
@@ -125,9 +129,12 @@ class TrainingService:
                 self._run.expel(name, stream, objection.replace("the invite", "its invite"))
                 stop((grpc.StatusCode.UNAUTHENTICATED, objection))
 
-        stream = Stream(lambda: stop((grpc.StatusCode.UNAVAILABLE, "a newer stream took over")))
-        reader = asyncio.create_task(self._read(name, stream, context))
-        writer = asyncio.create_task(_write(stream, context))
+        stream = Stream(
+            lambda: stop((grpc.StatusCode.UNAVAILABLE, "the stream was cut or replaced"))
+        )
+        call = self._lanes.open(name, context, stream.cut)
+        reader = asyncio.create_task(self._read(name, stream, call))
+        writer = asyncio.create_task(_write(stream, call))
         writer.add_done_callback(lambda _: stop())
         self._live[done] = check_invite
         try:
@@ -136,14 +143,15 @@ class TrainingService:
             del self._live[done]
             reader.cancel()
             writer.cancel()
+            self._lanes.close(call)
             self._run.disconnect(name, stream)
         if status:
             await context.abort(*status)
 
-    async def _read(self, name: str, stream: Stream, context: Context) -> None:
+    async def _read(self, name: str, stream: Stream, call: Call) -> None:
         try:
-            connection = await self._greet(name, stream, context)
-            await self._receive(connection, stream, context)
+            connection = await self._greet(name, stream, call)
+            await self._receive(connection, stream, call)
         except Error as error:
             self._run.note_refusal(name, str(error))
             self._run.disconnect(name, stream, for_good="it broke the protocol")
@@ -154,12 +162,12 @@ class TrainingService:
         finally:
             stream.outbox.put_nowait(None)
 
-    async def _greet(self, name: str, stream: Stream, context: Context) -> Connection:
-        hello = (await _expect("hello", context, HELLO_SECONDS)).hello
+    async def _greet(self, name: str, stream: Stream, call: Call) -> Connection:
+        hello = (await _expect("hello", call, HELLO_SECONDS)).hello
         wire.require_same_protocol(client=hello.protocol)
         stream.instance = hello.instance
         stream.send(pb.ServerMessage(welcome=self._run.welcome()))
-        join = (await _expect("join", context, JOIN_SECONDS)).join
+        join = (await _expect("join", call, JOIN_SECONDS)).join
         await self._require_name_free(name, stream)
         return self._run.join(name, stream, join)
 
@@ -179,13 +187,13 @@ class TrainingService:
                     return
                 await asyncio.sleep(0.02)
 
-    async def _receive(self, connection: Connection, stream: Stream, context: Context) -> None:
+    async def _receive(self, connection: Connection, stream: Stream, call: Call) -> None:
         run = self._run
         upload: Upload | None = None
         rate = RateLimit()
         unwanted_bytes = 0  # What is still on its way of an update that has been turned down.
         while connection.stream is stream:
-            message, data = await _next(context)
+            message, data = await _next(call)
             stream.signs_of_life += 1
             kind = message.WhichOneof("body")
             if connection.stream is not stream:
@@ -227,25 +235,25 @@ class RateLimit:
             )
 
 
-async def _next(context: Context) -> tuple[pb.ClientMessage, memoryview]:
-    frame = await context.read()
+async def _next(call: Call) -> tuple[pb.ClientMessage, memoryview]:
+    frame = await call.read()
     if not isinstance(frame, bytes):
         raise EOFError
     return wire.unpack(pb.ClientMessage, frame)
 
 
-async def _expect(kind: str, context: Context, seconds: float) -> pb.ClientMessage:
-    message, _ = await asyncio.wait_for(_next(context), seconds)
+async def _expect(kind: str, call: Call, seconds: float) -> pb.ClientMessage:
+    message, _ = await asyncio.wait_for(_next(call), seconds)
     if message.WhichOneof("body") != kind:
         raise ProtocolError(f"expected a {kind} message")
     return message
 
 
-async def _write(stream: Stream, context: Context) -> None:
+async def _write(stream: Stream, call: Call) -> None:
     # A write fails when the client has gone, which ends the session like any other disconnect.
     with suppress(grpc.aio.BaseError, grpc.aio.InternalError, SupersededError):
         while (frames := await stream.outbox.get()) is not None:
             for index, frame in enumerate(frames):
-                await context.write(frame)
+                await call.write(frame)
                 # Flow control lets a long transfer move only while the client reads it.
                 stream.signs_of_life += index > 0

@@ -1,0 +1,98 @@
+"""A site on a long and fast link spreads its chunks over more connections, while they last."""
+
+import queue
+
+import grpc
+import pytest
+import torch
+
+from harness import PATIENCE, ServerThread, wait_for
+from localsgd_client.connection import lanes as site_lanes
+from localsgd_client.connection.endpoint import Endpoint
+from localsgd_common import wire
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.transport import lanes as coordinator_lanes
+from support.sites import Site, final_model
+
+SETTINGS = {"clients": 1, "rounds": 3, "local_steps": 1, "grace": PATIENCE}
+VALUES = 2_500_000
+
+
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    with ServerThread(tmp_path_factory.mktemp("near") / "run", **SETTINGS) as server:
+        return final_model(server, [Site(server, "alice", values=VALUES)])
+
+
+@pytest.fixture
+def far(monkeypatch, proxy):
+    """A long link, which counts as fast however busy the machine is."""
+    monkeypatch.setattr(site_lanes, "FULL_BYTES", 1)
+
+    def lay(server):
+        line = proxy(server)
+        line.up.delay = line.down.delay = 0.01
+        return line
+
+    return lay
+
+
+def far_site(server, line, connections):
+    site = Site(server, "alice", values=VALUES, hold_at=1, address=line.address).held()
+    wait_for(lambda: line.connections == connections, "the lanes")
+    return site
+
+
+@pytest.mark.parametrize("granted", [8, 2, 0])
+def test_lanes_change_no_bit(tmp_path, monkeypatch, far, expected, granted):
+    monkeypatch.setattr(coordinator_lanes, "MAX_LANES", granted)
+    pointers, read = set(), coordinator_lanes.Call.read
+
+    async def noting(call):
+        pointers.update(call.lanes)
+        return await read(call)
+
+    monkeypatch.setattr(coordinator_lanes.Call, "read", noting)
+    with ServerThread(tmp_path / "run", **SETTINGS, insecure=False) as server:
+        site = far_site(server, line := far(server), 9)
+        assert torch.equal(final_model(server, [site.release()]), expected)
+    assert (len(pointers), line.connections) == (granted, 9)
+
+
+@pytest.mark.parametrize("way", ["up", "down"])
+def test_a_lane_that_breaks_in_a_transfer_costs_a_reconnect(tmp_path, far, expected, way):
+    with ServerThread(tmp_path / "run", **SETTINGS) as server:
+        site = far_site(server, line := far(server), 9)
+        getattr(line, way).after(5e6, lambda: line.cut(newest_only=True))
+        assert torch.equal(final_model(server, [site.release()]), expected)
+        assert line.connections > 9
+
+
+def test_only_a_streams_own_site_gets_its_lanes_and_each_only_once(tmp_path):
+    def call(method, metadata, *frames):
+        outboxes.append(outbox := queue.SimpleQueue())
+        for frame in frames:
+            outbox.put(frame)
+        start = channel.stream_stream(f"/{wire.SERVICE}/{method}")
+        calls.append(start(iter(outbox.get, None), metadata=(*metadata, (wire.STREAM_KEY, "s"))))
+        return calls[-1]
+
+    def lane(metadata, number):
+        return next(call(wire.LANE_METHOD, (*metadata, (wire.LANE_KEY, number))), None)
+
+    calls, outboxes = [], []
+    with ServerThread(tmp_path / "run", **SETTINGS, insecure=False) as server:
+        alice, bob = (Endpoint.parse(server.invite(n), None, False) for n in ("alice", "bob"))
+        with alice.open_channel([]) as channel:
+            hello = pb.ClientMessage(hello=pb.Hello(protocol=pb.PROTOCOL_VERSION))
+            session = call(wire.METHOD, alice.metadata, hello.SerializeToString())
+            assert pb.ServerMessage.FromString(next(session)).HasField("welcome")
+            with pytest.raises(grpc.RpcError, match="needs an invite"):
+                lane((), "1")
+            assert lane(bob.metadata, "1") is None
+            assert lane(alice.metadata, "1") == pb.ServerMessage(lane=1).SerializeToString()
+            assert [lane(alice.metadata, number) for number in ("1", "9", "x")] == [None] * 3
+            outboxes[0].put(wire.LANE_POINTERS[2])
+            assert "not open" in pb.ServerMessage.FromString(next(session)).end.reason
+            for outbox in outboxes:
+                outbox.put(None)
