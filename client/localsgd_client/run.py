@@ -13,6 +13,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.link import Patience, parse_config, read_config
+from localsgd_client.oversight.log import noting_refusals
 from localsgd_client.policy import Policy
 from localsgd_client.privacy.terms import Privacy
 from localsgd_client.training import forms
@@ -21,7 +22,7 @@ from localsgd_client.training.metrics import Evaluate
 from localsgd_client.training.pace import unwrap_scheduler
 from localsgd_client.training.participant import Participant
 from localsgd_client.training.ranks import ranks_of
-from localsgd_client.training.site import Site
+from localsgd_client.training.site import Site, bound_by_policy
 from localsgd_common.errors import SettingsError
 from localsgd_common.limits import MAX_EXAMPLES
 
@@ -174,6 +175,7 @@ class Run:
             self._participant.close()
 
 
+@noting_refusals()
 def join(
     target: str | os.PathLike[str],
     model: nn.Module,
@@ -257,6 +259,7 @@ def enter(
     process_group: "distributed.ProcessGroup | None" = None,
 ) -> Run:
     """Do as `join` does, with arguments that have been checked."""
+    site = bound_by_policy(site, endpoint)
     participant = Participant(site, ranks_of(site.model, process_group))
     try:
         participant.join(endpoint, patience)

@@ -33,7 +33,7 @@ class _SteppedLink(Link):
     """A link without its thread. It raises `queue.Empty` where the real one would wait."""
 
     def __init__(self, site):
-        self.endpoint = SimpleNamespace(name=site.name, federation=FEDERATION)
+        self.endpoint = SimpleNamespace(name=site.name, federation=FEDERATION, turn=None, pin=id)
         self._site, self._protocol, self._lock = site, site.protocol, threading.Lock()
         self._send = site._queue
 
@@ -67,7 +67,7 @@ class SecureSite(SteppedSite):
         super().__init__(name, world)
         self.answer, self._has_joined, self._link = None, False, _SteppedLink(self)
         with mock.patch.object(exchange, "Link", lambda *_: self._link):
-            self._exchange = exchange.Exchange(None, None, policy or Policy(), store)
+            self._exchange = exchange.Exchange(self._link.endpoint, None, policy or Policy(), store)
 
     def _garbled(self, frame, kind, direction):
         if direction == "up":

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from localsgd.file_options import FileOptions, Repeated, Switch, split_names
+from localsgd_client.oversight.log import noting_refusals
 from localsgd_common.errors import DataError, NetworkError, SettingsError, StorageError
 
 if TYPE_CHECKING:
@@ -19,6 +20,7 @@ DELTA = 1e-7
 """Well below one in a site's people, for up to a million. It must not depend on their number."""
 
 
+@noting_refusals()
 def client(
     coordinator: str | None = None,
     /,
@@ -102,6 +104,7 @@ def client(
     out
         Where to write this site's best model, global or personal. Default: NAME.safetensors, in
         --state-dir or here. The global one also goes to NAME.global.safetensors beside it.
+        Under `localsgd site`, both go into a folder that is named by the run's id.
     device
         A torch device, such as cpu, cuda:1 or mps. `auto` takes CUDA if there is one.
     name
@@ -142,18 +145,24 @@ def client(
         raise SettingsError("--dictionary goes with --dry-run; a run's is the coordinator's")
     if person and one_row_each:
         raise SettingsError("give either --person or --one-row-each")
+    endpoint = Endpoint.parse(coordinator, name, insecure) if coordinator else None
+    turn = endpoint.turn if endpoint else None
+    rules = turn.bind(Policy.of(policy)) if turn else Policy.of(policy)
+    epsilon = rules.max_epsilon if epsilon is None else epsilon
     if epsilon is None and (delta is not None or ledger is not None):
         raise SettingsError("--delta and --ledger go with --epsilon")
     if exact_sums and epsilon is not None:
         raise SettingsError("a site with --epsilon sends no sums, so leave out --exact-sums")
-    privacy, rules = None, Policy.of(policy)
+    privacy = None
     if epsilon is not None:
-        privacy = Privacy(epsilon, DELTA if delta is None else delta, data=ledger)
+        privacy = Privacy(epsilon, DELTA if delta is None else delta, data=ledger).within(rules)
+        epsilon = privacy.epsilon
     secure = rules.demands_secure_sums
     patience = DRY_RUN_SECONDS if dry_run else connect_timeout
-    negotiation = None
-    if coordinator:
-        negotiation = Negotiation(Endpoint.parse(coordinator, name, insecure), patience, rules)
+    negotiation = Negotiation(endpoint, patience, rules) if endpoint else None
+    if turn:  # Each run has a folder of its own, so that none overwrites another's model.
+        out = turn.output(out)
+        state_dir = state_dir or turn.state_dir
 
     files = files or FileOptions()
     source = files.read(data, labels)

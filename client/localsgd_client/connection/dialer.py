@@ -1,6 +1,7 @@
 """Calling a coordinator that may not be up yet, or may go away for a while."""
 
 import logging
+import math
 import random
 import time
 from collections.abc import Callable
@@ -47,7 +48,8 @@ class Dialer:
     """
 
     def __init__(self, endpoint: Endpoint, patience: Patience, unknown_call: Error) -> None:
-        self.patience = patience
+        # An agent ends its command when the run is over, so until then there is reason to wait.
+        self.patience = Patience(math.inf) if endpoint.turn and patience.connect else patience
         self.heard = False
         """The call sets this when the coordinator speaks, which renews the patience."""
         self._endpoint = endpoint

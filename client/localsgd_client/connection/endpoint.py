@@ -14,9 +14,17 @@ from typing import TYPE_CHECKING, Self
 import grpc
 
 from localsgd_client.connection.proxy import Proxy, find_proxy
+from localsgd_client.oversight.turn import Turn, current_turn
 from localsgd_common.address import join_address, split_address
-from localsgd_common.errors import AccessError, Error, NetworkError, ProtocolError, SettingsError
-from localsgd_common.invite import NAME_KEY, SECRET_KEY, SECRET_SCHEME, Invite, check_name
+from localsgd_common.errors import (
+    AccessError,
+    Error,
+    NetworkError,
+    ProtocolError,
+    RunFailedError,
+    SettingsError,
+)
+from localsgd_common.invite import NAME_KEY, RUN_KEY, SECRET_KEY, SECRET_SCHEME, Invite, check_name
 
 if TYPE_CHECKING:
     from cryptography import x509
@@ -32,6 +40,9 @@ _HUNG_UP = re.compile(r"failed to connect.*(closed|reset|end of tcp|broken pipe|
 # A 5xx means that the coordinator is down, and a 408 or 429 that the proxy is busy. Those pass.
 _PROXY_REFUSAL = re.compile(r"HTTP proxy returned response code (?!408|429)([34]\d\d)")
 _RUN_AUTHORITY = "CN=localsgd run "
+
+_pinned: dict["Endpoint", str] = {}
+"""The run that this process has seen at each endpoint, until it has taken its part in it."""
 
 
 @dataclass(frozen=True)
@@ -72,10 +83,37 @@ class Endpoint:
     @property
     def metadata(self) -> tuple[tuple[str, str | bytes], ...]:
         """What each call carries. It holds the secret, so it must stay out of logs."""
-        name = (NAME_KEY, self.name.encode())
-        if self.invite is None:
-            return (name,)
-        return (name, (SECRET_KEY, SECRET_SCHEME + self.invite.secret))
+        secret = self.invite and SECRET_SCHEME + self.invite.secret
+        given = {NAME_KEY: self.name.encode(), SECRET_KEY: secret, RUN_KEY: self.run_id}
+        return tuple((key, value) for key, value in given.items() if value)
+
+    @property
+    def turn(self) -> Turn | None:
+        """What `localsgd site` has told this process, if it has started it."""
+        turn = current_turn()
+        if turn and turn.site != self.name:
+            raise SettingsError(
+                f"`localsgd site` started this command for {turn.site}, and it joins as "
+                f"{self.name}; give both the same invite"
+            )
+        return turn
+
+    @property
+    def run_id(self) -> str | None:
+        """The only run that this process may reach here, if that is settled."""
+        return self.turn.run_id if self.turn else _pinned.get(self)
+
+    def pin(self, run_id: str) -> None:
+        """Keep to this run, so that one run's `config` is never used in another."""
+        if self.run_id not in (None, run_id):
+            self.unpin()
+            raise RunFailedError("the coordinator's address now serves a different run")
+        if not (run_id.isascii() and run_id.isprintable()):
+            raise ProtocolError("the coordinator sent a malformed run id")
+        _pinned[self] = run_id
+
+    def unpin(self) -> None:
+        _pinned.pop(self, None)
 
     @property
     def federation(self) -> str | None:
@@ -110,6 +148,7 @@ class Endpoint:
         """Return the cause of a failure that will not pass, or None if retrying is right."""
         details = error.details() or ""
         if error.code() in _REFUSALS:
+            self.unpin()
             return AccessError(f"{self.address} refused {self.name}: {details}")
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return ProtocolError(f"a message passed a limit: {details}")

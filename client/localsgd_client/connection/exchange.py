@@ -11,6 +11,7 @@ from torch import Tensor
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.link import Link, Patience
 from localsgd_client.connection.outgoing import Outgoing
+from localsgd_client.connection.overseer import Overseer
 from localsgd_client.connection.replica import Replica
 from localsgd_client.model.weights import Source
 from localsgd_client.policy import Policy
@@ -111,7 +112,8 @@ class Exchange(Bystander):
         super().__init__()
         self._policy, self._store = policy, store
         self._masker: Masker | None = None
-        self._link = Link(endpoint, patience)
+        self._overseer = Overseer(endpoint, policy)
+        self._link = Link(endpoint, patience, self._overseer)
         self._shift: Tensor | None = None
         self._plan = pb.Plan()
 
@@ -129,7 +131,7 @@ class Exchange(Bystander):
     def welcome(self) -> pb.Welcome:
         welcome = self._link.receive()
         assert isinstance(welcome, pb.Welcome)
-        self._policy.check(welcome.secure_sites)
+        self._overseer.check_run(welcome)
         if welcome.secure_sites:
             if welcome.compression != "none":
                 raise ProtocolError("the coordinator asks for compression inside a secure sum")
@@ -148,6 +150,7 @@ class Exchange(Bystander):
     def join(self, join: pb.Join) -> None:
         if self._masker:
             self._masker.examples, join.min_sites = join.examples, self._policy.min_sites or 0
+        self._overseer.note_join(join, len(self._weights.private))
         self._link.join(join, self._replica)
 
     def next_order(self) -> Order:
@@ -199,8 +202,10 @@ class Exchange(Bystander):
         if self._masker:
             replica = self._replica
             told = self._masker.hold(self._plan, self.report, replica.framings, replica.data, draft)
+            self._overseer.clear(self.report, draft.framing.nbytes if draft else 0, is_masked=True)
             self._link.answer(told, None)
         else:
+            self._overseer.clear(self.report, draft.framing.nbytes if draft else 0)
             self._link.answer(self.report, Outgoing.of(draft) if draft else None)
 
     def _take_step(self, step: SumRequest) -> None:
@@ -216,12 +221,14 @@ class Exchange(Bystander):
         if self._masker and self._masker.has_trained:
             raise ProtocolError("the coordinator asked for this site's trained weights, unmasked")
         weights, framing = self._weights, self._replica.framings.initial
+        self._overseer.check_plan(start.plan)
+        self._overseer.clear(pb.Report(), framing.nbytes)
         weights.capture()
         outgoing = Outgoing(framing, lambda chunk: weights.parts(chunk.start, chunk.stop))
         self._link.answer(pb.Report(ticket=start.ticket), outgoing)
 
     def _begin(self, start: pb.Start, diverged: bool) -> Order:
-        self._plan = start.plan
+        self._plan, followed = start.plan, self._overseer.check_plan(start.plan)
         if self._masker:
             self._masker.let_go()
         self.report = pb.Report(ticket=start.ticket, download_seconds=self._replica.seconds)
@@ -230,7 +237,7 @@ class Exchange(Bystander):
         if shift is not None:
             self.report.correction_norm_squared = shift.dot(shift).item()
         return Order(
-            start.plan,
+            followed,
             _best_round(start),
             start.counted_steps,
             diverged,

@@ -20,6 +20,7 @@ from localsgd_client.connection.dialer import Patience as Patience
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.lanes import Call
 from localsgd_client.connection.outgoing import Outgoing
+from localsgd_client.connection.overseer import Overseer
 from localsgd_client.connection.protocol import (
     DamagedChunkError,
     Frames,
@@ -28,8 +29,10 @@ from localsgd_client.connection.protocol import (
     StreamPhase,
 )
 from localsgd_client.connection.replica import Replica
+from localsgd_client.oversight.log import noting_refusals
+from localsgd_client.policy import Policy
 from localsgd_common import wire
-from localsgd_common.errors import NetworkError
+from localsgd_common.errors import AccessError, NetworkError
 from localsgd_common.limits import HEARTBEAT_SECONDS
 from localsgd_protos import training_pb2 as pb
 from localsgd_protos.secure_pb2 import SumRequest
@@ -50,8 +53,10 @@ def read_config(endpoint: Endpoint, patience: Patience) -> dict[str, Any]:
     return parse_config(read_welcome(endpoint, patience).config)
 
 
-def read_welcome(endpoint: Endpoint, patience: Patience) -> pb.Welcome:
-    with closing(Link(endpoint, patience)) as link:
+def read_welcome(
+    endpoint: Endpoint, patience: Patience, overseer: Overseer | None = None
+) -> pb.Welcome:
+    with noting_refusals(), closing(Link(endpoint, patience, overseer)) as link:
         welcome = link.receive()
     assert isinstance(welcome, pb.Welcome)
     return welcome
@@ -67,15 +72,18 @@ class Link:
     One lock guards the protocol and the outbox, so frames leave in the order of their events.
     """
 
-    def __init__(self, endpoint: Endpoint, patience: Patience) -> None:
+    def __init__(
+        self, endpoint: Endpoint, patience: Patience, overseer: Overseer | None = None
+    ) -> None:
         # A DataLoader's workers never use the connection. gRPC's handlers would print a line at
         # each fork, and are known to crash or hang the child (grpc/grpc#32992, #22624).
         os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
         self.endpoint = endpoint
         unknown_call = NetworkError(f"{endpoint.address} is not a coordinator")
-        self._patience = patience
         self._dialer = Dialer(endpoint, patience, unknown_call)
+        self._patience = self._dialer.patience
         self._protocol = SiteProtocol(endpoint.name, secrets.randbits(64))
+        self._protocol.check_run = (overseer or Overseer(endpoint, Policy())).check_run
         self._lock = threading.Lock()
         self._outbox: Outbox = queue.SimpleQueue()
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -149,7 +157,7 @@ class Link:
         try:
             self._dialer.keep_calling(self._converse, self._closing.wait)
         except BaseException as error:
-            if isinstance(error, NetworkError) and self._protocol.has_final_model:
+            if isinstance(error, NetworkError | AccessError) and self._protocol.has_final_model:
                 logger.warning("the coordinator sent the final model, but never confirmed the end")
                 self._conclude(pb.End(cause=pb.End.FINISHED))
             else:

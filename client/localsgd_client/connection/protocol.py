@@ -26,7 +26,7 @@ An event that a table does not list raises ProtocolError.
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from enum import Enum
 from typing import TypeVar
@@ -152,6 +152,8 @@ class SiteProtocol:
         """The weights and the global model are still those of the last answer."""
         self.waiting = ""
         """Why the run stands still, in the coordinator's words; empty once it moves again."""
+        self.check_run: Callable[[pb.Welcome], None] = lambda _: None
+        """Sees each Welcome first, and raises to refuse it."""
         self._name = name
         self._instance = instance
         self._welcome: pb.Welcome | None = None
@@ -307,6 +309,7 @@ class SiteProtocol:
         return ()
 
     def _greet(self, welcome: pb.Welcome) -> Frames:
+        self.check_run(welcome)
         if self._welcome is None:
             self._welcome = welcome
             self._news.append(welcome)

@@ -2,12 +2,15 @@
 
 import logging
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import grpc
 from pydantic import ValidationError
 
 from localsgd_client.connection.dialer import Dialer, Patience
 from localsgd_client.connection.endpoint import Endpoint
+from localsgd_client.connection.link import read_welcome
+from localsgd_client.connection.overseer import Overseer
 from localsgd_client.policy import Policy
 from localsgd_common.errors import DataError, ProtocolError, SettingsError
 from localsgd_common.limits import MAX_MESSAGE_BYTES
@@ -48,6 +51,10 @@ class Negotiation:
         except ValidationError:
             raise ProtocolError("the coordinator runs another version of localsgd") from None
 
+    @cached_property
+    def _overseer(self) -> Overseer:
+        return Overseer(self.endpoint, self.policy)
+
     def _plan(self) -> TargetReply:
         def ask(channel: grpc.Channel) -> TargetReply:
             call: grpc.UnaryUnaryMultiCallable[TargetRequest, TargetReply] = channel.unary_unary(
@@ -58,7 +65,10 @@ class Negotiation:
 
         reply = self._dialer().keep_calling(ask)
         require_same_protocol(coordinator=reply.protocol)
-        self.policy.check(reply.secure_sites)
+        self.policy.check_sums(reply.secure_sites)
+        run = read_welcome(self.endpoint, Patience(self.patience), self._overseer)
+        if run.target != reply.target:
+            raise ProtocolError("the coordinator names two different targets")
         return reply
 
     def agree(self, summary: Summary) -> tuple[ModelCard, Recipe]:
@@ -71,6 +81,7 @@ class Negotiation:
             )
 
         self._plan()  # This checks the coordinator's version and terms before it gets the summary.
+        self._overseer.note("summary", sent=summary.model_dump(mode="json", exclude_none=True))
         dialer = self._dialer()
 
         def wait(channel: grpc.Channel) -> Verdict:

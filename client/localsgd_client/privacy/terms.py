@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Collection, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from numbers import Real
 
+from localsgd_client.policy import Policy
 from localsgd_common.errors import SettingsError
 
 LEAST_EPSILON, MOST_EPSILON = 0.05, 1000
@@ -46,6 +47,13 @@ class Privacy:
             raise SettingsError("`people` must be a list or a 1-D array, with an id for each row")
         if find_spec("opacus") is None:
             raise SettingsError("`Privacy` needs Opacus: pip install 'localsgd[privacy]'")
+
+    def within(self, policy: Policy) -> "Privacy":
+        """Return these terms, cut down to what the policy allows."""
+        if policy.max_epsilon is None:
+            return self
+        epsilon, delta = min(self.epsilon, policy.max_epsilon), min(self.delta, policy.max_delta)
+        return replace(self, epsilon=epsilon, delta=delta)
 
 
 def _is_between(low: float, value: object, high: float) -> bool:

@@ -82,6 +82,7 @@ class Participant:
     def join(self, endpoint: Endpoint, patience: Patience) -> None:
         """Return once the model holds the global weights."""
         site, ranks = self.site, self._ranks
+        self._cleanup.callback(endpoint.unpin)
         if ranks.leads:
             self.exchange = Exchange(endpoint, patience, site.policy, FolderStore(site.state_dir))
         self._cleanup.callback(self.exchange.close)
@@ -211,6 +212,7 @@ class Participant:
         self.schedule = Schedule(
             self.steps, self._ranks, self.exchange.is_interrupted, self.bookmark
         )
+        self.schedule.least_steps = site.policy.min_local_steps or 1
         self._cleanup.callback(self.steps.remove)
         self._cleanup.callback(self.keeper.batch_norms.release)
         self._cleanup.callback(self._end_unseen_loop)

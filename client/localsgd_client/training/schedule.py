@@ -34,6 +34,8 @@ class Schedule:
         """How often a round has begun elsewhere than where this process had got to."""
         self.own_passes = 0
         """The passes over its data that this site is known to have made."""
+        self.least_steps = 1
+        """A timed round lasts until it has this many."""
         self._bookmark = bookmark
         self._steps = steps
         self._ranks = ranks
@@ -132,7 +134,7 @@ class Schedule:
     def after_step(self) -> Move:
         plan, steps, ranks = self.plan, self._steps, self._ranks
         if plan.seconds:
-            if ranks.agree(self.seconds >= plan.seconds) and steps.settle():
+            if ranks.agree(self.seconds >= plan.seconds) and steps.settle() >= self.least_steps:
                 return Move.SEND
         elif not plan.local_epochs and steps.has_taken(plan.local_steps):
             return Move.SEND
