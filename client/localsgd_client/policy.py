@@ -115,8 +115,9 @@ class Policy(BaseModel):
         }
         return self.model_copy(update=stricter)
 
-    def check_sums(self, secure_sites: int) -> None:
-        """Raise unless the run's sums are acceptable. `secure_sites` is 0 if they are open."""
+    def check_run(self, run: pb.Welcome) -> None:
+        """Raise unless the run is acceptable, as far as that can be known before it begins."""
+        secure_sites = run.secure_sites
         if self.demands_secure_sums and not secure_sites:
             raise PolicyError.because(
                 "demands secure aggregation, and the run lacks it; ask for a run with "
@@ -126,10 +127,6 @@ class Policy(BaseModel):
             raise PolicyError.because(
                 f"demands {self.min_sites} sites in each sum, and the run has only {secure_sites}"
             )
-
-    def check_run(self, run: pb.Welcome) -> None:
-        """Raise unless the run is acceptable, as far as that can be known before it begins."""
-        self.check_sums(run.secure_sites)
         self.check_config(run.config)
         if (self.min_announced_sites or 0) > run.quorum:
             raise PolicyError.because(

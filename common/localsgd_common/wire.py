@@ -5,8 +5,9 @@ these functions splice it in front of the serialised message and slice it off ag
 ordinary protobuf, which any generated stub reads and writes.
 """
 
+import hashlib
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import xxhash
 from google.protobuf.message import DecodeError
@@ -55,6 +56,12 @@ def require_same_protocol(
             f"the client speaks protocol {client or 1} and the coordinator {coordinator or 1}; "
             "install the same localsgd on both"
         )
+
+
+def study_terms(target: str, dictionary_json: str) -> dict[str, Any]:
+    """Return the fields of a Welcome that say what a no-code run studies."""
+    digest = dictionary_json and hashlib.sha256(dictionary_json.encode()).hexdigest()
+    return {"target": target, "dictionary": digest}
 
 
 def keep_freed_chunks() -> None:

@@ -1,3 +1,4 @@
+from localsgd_protos import training_pb2 as _training_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -12,16 +13,16 @@ class TargetRequest(_message.Message):
     def __init__(self, protocol: _Optional[int] = ...) -> None: ...
 
 class TargetReply(_message.Message):
-    __slots__ = ("target", "protocol", "dictionary_json", "secure_sites")
+    __slots__ = ("target", "protocol", "dictionary_json", "run")
     TARGET_FIELD_NUMBER: _ClassVar[int]
     PROTOCOL_FIELD_NUMBER: _ClassVar[int]
     DICTIONARY_JSON_FIELD_NUMBER: _ClassVar[int]
-    SECURE_SITES_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     target: str
     protocol: int
     dictionary_json: str
-    secure_sites: int
-    def __init__(self, target: _Optional[str] = ..., protocol: _Optional[int] = ..., dictionary_json: _Optional[str] = ..., secure_sites: _Optional[int] = ...) -> None: ...
+    run: _training_pb2.Welcome
+    def __init__(self, target: _Optional[str] = ..., protocol: _Optional[int] = ..., dictionary_json: _Optional[str] = ..., run: _Optional[_Union[_training_pb2.Welcome, _Mapping]] = ...) -> None: ...
 
 class SummaryRequest(_message.Message):
     __slots__ = ("summary_json", "protocol")

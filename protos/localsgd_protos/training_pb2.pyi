@@ -73,7 +73,7 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., instance: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run_id", "private", "compression", "top_k", "sections", "correction", "config", "frozen_stay", "rounds", "local_steps", "local_epochs", "secure_sites", "quorum", "round_seconds", "target")
+    __slots__ = ("run_id", "private", "compression", "top_k", "sections", "correction", "config", "frozen_stay", "rounds", "local_steps", "local_epochs", "secure_sites", "quorum", "round_seconds", "target", "dictionary")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +89,7 @@ class Welcome(_message.Message):
     QUORUM_FIELD_NUMBER: _ClassVar[int]
     ROUND_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TARGET_FIELD_NUMBER: _ClassVar[int]
+    DICTIONARY_FIELD_NUMBER: _ClassVar[int]
     run_id: str
     private: _containers.RepeatedScalarFieldContainer[str]
     compression: str
@@ -104,7 +105,8 @@ class Welcome(_message.Message):
     quorum: int
     round_seconds: float
     target: str
-    def __init__(self, run_id: _Optional[str] = ..., private: _Optional[_Iterable[str]] = ..., compression: _Optional[str] = ..., top_k: _Optional[float] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., config: _Optional[str] = ..., frozen_stay: bool = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., secure_sites: _Optional[int] = ..., quorum: _Optional[int] = ..., round_seconds: _Optional[float] = ..., target: _Optional[str] = ...) -> None: ...
+    dictionary: str
+    def __init__(self, run_id: _Optional[str] = ..., private: _Optional[_Iterable[str]] = ..., compression: _Optional[str] = ..., top_k: _Optional[float] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., config: _Optional[str] = ..., frozen_stay: bool = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., secure_sites: _Optional[int] = ..., quorum: _Optional[int] = ..., round_seconds: _Optional[float] = ..., target: _Optional[str] = ..., dictionary: _Optional[str] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape", "kind", "ties", "digest")

@@ -83,8 +83,8 @@ class Bystander:
         layout = self._weights.layout
         return torch.empty(layout.parameter_count, dtype=layout.working_dtype, device="cpu")
 
-    def join(self, join: pb.Join) -> None:
-        """Enter the run."""
+    def join(self, join: pb.Join, private: int | None = None) -> None:
+        """Enter the run. The site's log notes how many tensors are `private`."""
 
     def capture(self) -> None:
         """Make the weights ready to send."""
@@ -147,10 +147,10 @@ class Exchange(Bystander):
         self._chain = Chain(self._replica.framings, secure=self._masker is not None)
         return self._replica.data
 
-    def join(self, join: pb.Join) -> None:
+    def join(self, join: pb.Join, private: int | None = None) -> None:
         if self._masker:
             self._masker.examples, join.min_sites = join.examples, self._policy.min_sites or 0
-        self._overseer.note_join(join, len(self._weights.private))
+        self._overseer.note_join(join, private)
         self._link.join(join, self._replica)
 
     def next_order(self) -> Order:

@@ -53,10 +53,8 @@ def read_config(endpoint: Endpoint, patience: Patience) -> dict[str, Any]:
     return parse_config(read_welcome(endpoint, patience).config)
 
 
-def read_welcome(
-    endpoint: Endpoint, patience: Patience, overseer: Overseer | None = None
-) -> pb.Welcome:
-    with noting_refusals(), closing(Link(endpoint, patience, overseer)) as link:
+def read_welcome(endpoint: Endpoint, patience: Patience) -> pb.Welcome:
+    with noting_refusals(), closing(Link(endpoint, patience)) as link:
         welcome = link.receive()
     assert isinstance(welcome, pb.Welcome)
     return welcome

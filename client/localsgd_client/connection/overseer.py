@@ -75,7 +75,7 @@ class Overseer:
             told.pop("ticket", None)
             self.note("sent", round=self._plan.round, bytes=nbytes, masked=is_masked, report=told)
 
-    def note_join(self, join: pb.Join, private: int) -> None:
+    def note_join(self, join: pb.Join, private: int | None) -> None:
         shared = len(join.layout.tensors)
         self.note(
             "joined", examples=join.examples, device=join.device, shared=shared, private=private

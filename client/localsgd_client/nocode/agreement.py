@@ -9,13 +9,12 @@ from pydantic import ValidationError
 
 from localsgd_client.connection.dialer import Dialer, Patience
 from localsgd_client.connection.endpoint import Endpoint
-from localsgd_client.connection.link import read_welcome
 from localsgd_client.connection.overseer import Overseer
 from localsgd_client.policy import Policy
 from localsgd_common.errors import DataError, ProtocolError, SettingsError
 from localsgd_common.limits import MAX_MESSAGE_BYTES
 from localsgd_common.nocode.schema import SERVICE, Dictionary, ModelCard, Recipe, Summary
-from localsgd_common.wire import require_same_protocol
+from localsgd_common.wire import require_same_protocol, study_terms
 from localsgd_protos.schema_pb2 import SummaryRequest, TargetReply, TargetRequest, Verdict
 from localsgd_protos.training_pb2 import PROTOCOL_VERSION
 
@@ -38,7 +37,7 @@ class Negotiation:
     """Every call checks it, so that nothing is said to a run that it forbids."""
 
     def is_secure(self) -> bool:
-        return bool(self._plan().secure_sites)
+        return bool(self._plan().run.secure_sites)
 
     def target(self) -> str | None:
         """Ask which column the run predicts."""
@@ -65,10 +64,10 @@ class Negotiation:
 
         reply = self._dialer().keep_calling(ask)
         require_same_protocol(coordinator=reply.protocol)
-        self.policy.check_sums(reply.secure_sites)
-        run = read_welcome(self.endpoint, Patience(self.patience), self._overseer)
-        if run.target != reply.target:
-            raise ProtocolError("the coordinator names two different targets")
+        study = study_terms(reply.target, reply.dictionary_json)
+        if any(getattr(reply.run, key) != value for key, value in study.items()):
+            raise ProtocolError("the coordinator's study is not the one that it has announced")
+        self._overseer.check_run(reply.run)
         return reply
 
     def agree(self, summary: Summary) -> tuple[ModelCard, Recipe]:

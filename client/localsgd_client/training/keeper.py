@@ -19,6 +19,8 @@ from localsgd_protos import training_pb2 as pb
 
 logger = logging.getLogger("localsgd.client")
 
+_LASTING = ("private", "marks", "rollbacks")
+
 
 class Keeper:
     """A `state_dir` gets everything. Without one, the default folder gets the private tensors.
@@ -75,6 +77,12 @@ class Keeper:
 
     def write(self, state: dict[str, Any], exchange: Exchange) -> None:
         self.file.save(state | {"exchange": exchange.state()} if self._site.state_dir else state)
+
+    def finish(self) -> None:
+        """An agent's folder must not fill up, so there a finished run leaves only private tensors."""
+        if self._site.has_agents_folder and self._weights.private:
+            state = self.file.load(self._packages) or {}
+            self.file.save({key: state[key] for key in _LASTING if key in state})
 
     def take_model(self, plan: pb.Plan, order: Order, data: Tensor) -> bool:
         """Note a new global model, and drop any training that diverged. Return whether any did."""

@@ -106,7 +106,7 @@ class Participant:
         join.plain_rate = plain_rate(self.optimizers[0]) if self.steps.plain else 0.0
         join.evaluates = site.evaluate is not None
         self.protection.clear_to_join(join)
-        self.exchange.join(join)
+        self.exchange.join(join, len(self._weights.private))
         self.training = True
         self._while_training.enter_context(noted_as_training(site.model, self._report_early_exit))
         self._await_round()
@@ -285,6 +285,8 @@ class Participant:
             if order.plan is None:
                 self._stop_training()
                 self.finished = True
+                if self._ranks.leads:
+                    self.keeper.finish()
                 return
             self._merge(order.plan, order)
             if order.plan.task == pb.Plan.TRAIN:

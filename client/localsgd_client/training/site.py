@@ -28,6 +28,8 @@ class Site:
     private: tuple[str, ...] = ()
     private_from: Path | None = None
     state_dir: Path | None
+    has_agents_folder: bool = False
+    """`state_dir` is that of `localsgd site`, because the script gave no other."""
     privacy: Privacy | None
     policy: Policy
     appraise: Appraise | None = None
@@ -36,12 +38,14 @@ class Site:
 
 def bound_by_policy(site: Site, endpoint: Endpoint) -> Site:
     """Return the site under its agent's rules, if it has one, and within its privacy budget."""
-    policy = endpoint.turn.bind(site.policy) if endpoint.turn else site.policy
-    state_dir = site.state_dir
-    # ZeRO's state cannot be saved, and a script that works without an agent must work under one.
-    if endpoint.turn and not any(hasattr(o, "consolidate_state_dict") for o in site.optimizers):
-        state_dir = state_dir or endpoint.turn.state_dir
-    if policy.max_epsilon and not site.privacy:
+    if turn := endpoint.turn:
+        site = replace(site, policy=turn.bind(site.policy))
+        # ZeRO's state cannot be saved, and a script that works alone must work under an agent.
+        can_save = not any(hasattr(each, "consolidate_state_dict") for each in site.optimizers)
+        if can_save and site.state_dir in (None, turn.state_dir):
+            site = replace(site, state_dir=turn.state_dir, has_agents_folder=True)
+    if site.privacy:
+        return replace(site, privacy=site.privacy.within(site.policy))
+    if site.policy.max_epsilon:
         raise PrivacyError("this site's policy has `max_epsilon`, so `join` needs `privacy`")
-    privacy = site.privacy and site.privacy.within(policy)
-    return replace(site, policy=policy, state_dir=state_dir, privacy=privacy)
+    return site

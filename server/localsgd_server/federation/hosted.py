@@ -130,6 +130,8 @@ class HostedRun(RunDriver):
                     self, folder.settings, folder.history, identify, self.note, excuse
                 )
                 self.view.earlier_reason = lambda: schema.waiting_reason
+                coordinator.sessions.study = schema.study
+                schema.welcome = coordinator.sessions.welcome
         chores = self.chores() | {"expelling revoked sites": training.expel_revoked}
         report = partial(self.note, "control", None, warn=True)
         tasks = [asyncio.create_task(supervise(*chore, report)) for chore in chores.items()]

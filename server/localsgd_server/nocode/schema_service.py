@@ -22,7 +22,7 @@ from localsgd_common.nocode.schema import (
 )
 from localsgd_common.settings import Settings
 from localsgd_common.status import EventKind
-from localsgd_common.wire import require_same_protocol
+from localsgd_common.wire import require_same_protocol, study_terms
 from localsgd_protos.schema_pb2 import (
     Agreement,
     SummaryRequest,
@@ -30,7 +30,7 @@ from localsgd_protos.schema_pb2 import (
     TargetRequest,
     Verdict,
 )
-from localsgd_protos.training_pb2 import PROTOCOL_VERSION
+from localsgd_protos.training_pb2 import PROTOCOL_VERSION, Welcome
 from localsgd_server.nocode import fit
 from localsgd_server.nocode.disagreement import find_disagreements
 from localsgd_server.storage.history import History
@@ -72,6 +72,9 @@ class SchemaService:
         task = fixed_task(settings)
         if IMPLIED_TASK.get(settings.model, task) != task:
             raise SettingsError("`logistic` is for classification, and `linear` for regression")
+        self._dictionary_json = self._dictionary.model_dump_json() if self._dictionary else ""
+        self.study = study_terms(settings.target or "", self._dictionary_json)
+        self.welcome: Callable[[], Welcome] = lambda: Welcome(**self.study)
         self._excuse = excuse
         excuse(int(history.document(_EXCUSED_DOCUMENT) or 0), {})
         self._settings = settings
@@ -98,8 +101,8 @@ class SchemaService:
         return TargetReply(
             target=self._settings.target or "",
             protocol=PROTOCOL_VERSION,
-            dictionary_json=self._dictionary.model_dump_json() if self._dictionary else "",
-            secure_sites=self._settings.clients if self._settings.secure_aggregation else 0,
+            dictionary_json=self._dictionary_json,
+            run=self.welcome(),
         )
 
     async def agree(self, offer: SummaryRequest, context: Context) -> AsyncIterator[Verdict]:

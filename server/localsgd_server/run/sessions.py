@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from torch import Tensor
 
@@ -38,6 +39,8 @@ class Sessions:
         self.last_refusal: tuple[str, str] | None = None
         """A site that was refused for its weight and has not joined since, and the reason."""
         self._folder = folder
+        self.study: dict[str, Any] = {}
+        """What the Welcome of a no-code run says of its target and dictionary."""
         self._machine = machine
         self._recorder = recorder
         self._wake = wake
@@ -100,7 +103,7 @@ class Sessions:
             secure_sites=settings.clients if settings.secure_aggregation else 0,
             quorum=settings.least_in_sum if settings.secure_aggregation else settings.quorum,
             round_seconds=settings.round_seconds,
-            target=settings.target,
+            **self.study,
         )
 
     def join(self, name: str, stream: Stream, join: pb.Join) -> Connection:
