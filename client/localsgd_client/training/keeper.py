@@ -79,7 +79,7 @@ class Keeper:
         self.file.save(state | {"exchange": exchange.state()} if self._site.state_dir else state)
 
     def finish(self) -> None:
-        """An agent's folder must not fill up, so there a finished run leaves only private tensors."""
+        """In an agent's folder, which must not fill up, only private tensors outlast the run."""
         if self._site.has_agents_folder and self._weights.private:
             state = self.file.load(self._packages) or {}
             self.file.save({key: state[key] for key in _LASTING if key in state})
