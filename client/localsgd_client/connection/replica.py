@@ -26,6 +26,8 @@ class Replica:
         self._bytes = bytes_of(self.data)
         self._patch = allocate(framings.change(framings.sections).nbytes if framings.codec else 0)
         self._start: pb.Start | None = None
+        self._earlier: list[pb.Patch] = []
+        """The patches that are still to come before the Start's own. The first is under way."""
         self._framing: Framing | None = None
         self._chunks = 0
         self._began = 0.0
@@ -42,7 +44,10 @@ class Replica:
         """Fill in what the site already has, so that it is not sent again."""
         join.holds = self.version
         if self._start and self._framing:
-            join.partial_version, join.partial_chunks = self._start.version, self._chunks
+            join.partial_version = (
+                self._earlier[0].version if self._earlier else self._start.version
+            )
+            join.partial_chunks = self._chunks
             join.partial_patch = self._start.transfer == pb.Start.PATCH
 
     def set_aside(self) -> None:
@@ -55,11 +60,14 @@ class Replica:
             raise ProtocolError("the coordinator sent no model, and this site lacks it")
         self._start, self._chunks = start, start.first_chunk
         self._began, self.seconds = time.monotonic(), 0.0
-        self._framing = None
+        self._earlier, self._framing = list(start.earlier_patches), None
+        if self._earlier and not (self.version and self.framings.codec):
+            raise ProtocolError("the coordinator sent patches to a model that this site lacks")
         if start.transfer == pb.Start.SNAPSHOT:
             self._framing = self.framings.snapshot
         elif start.transfer == pb.Start.PATCH:
-            self._framing = self.framings.change(start.patch_sections)
+            self._expect_patch()
+            self._apply_earlier()
 
     def add(self, message: pb.ServerMessage, data: memoryview) -> bool:
         """Take the next chunk. Return False if it was damaged on the way."""
@@ -74,6 +82,7 @@ class Replica:
             self.version = 0
             self._bytes[chunk.start : chunk.stop] = data
         self._chunks += 1
+        self._apply_earlier()
         self.seconds = time.monotonic() - self._began
         return True
 
@@ -82,12 +91,27 @@ class Replica:
         start = self._start
         if start is None or self.progress is not None:
             raise ProtocolError("the coordinator said go before the model was whole")
+        self._apply()
+        self.version, self._start, self._framing = start.version, None, None
+        return start
+
+    def _expect_patch(self) -> None:
+        assert self._start is not None
+        sections = self._earlier[0].sections if self._earlier else self._start.patch_sections
+        self._framing = self.framings.change(sections)
+
+    def _apply_earlier(self) -> None:
+        """Apply an earlier patch once it is whole. Its round is on disk, so it needs no go."""
+        if self._earlier and self.progress is None:
+            self._apply()
+            self.version, self._chunks = self._earlier.pop(0).version, 0
+            self._expect_patch()
+
+    def _apply(self) -> None:
         if self._framing and self._is_encoded():
             scratch = torch.empty(PIECE_VALUES, dtype=self.framings.layout.working_dtype)
             for piece in self._framing.pieces:
                 piece.patch(self.data, self._patch, scratch)
-        self.version, self._start, self._framing = start.version, None, None
-        return start
 
     def _is_encoded(self) -> bool:
         return self.framings.codec is not None and self._framing is not self.framings.snapshot

@@ -274,6 +274,7 @@ class Coordinator:
         learner, previous, roster = self.learner, self._publication, self.machine.roster
         assert learner is not None and previous is not None
         previous.withdraw()
+        kept = previous.patches_to_keep(self.sessions.connections.values())
         updates, sections = self._updates(turnout.counted), tuple(learner.plan.sections)
         # From close to close, so that a round's time includes the learning and a write.
         began, self._round_began = self._round_began, time.monotonic()
@@ -285,7 +286,7 @@ class Coordinator:
         record = await asyncio.to_thread(learn) if heavy else learn()
         roster.take_attendance(record.round, turnout, bool(self.settings.clients_per_round))
         record.sites = len(roster.sites)
-        publication = Publication(learner.model, new_version(), previous.version, sections)
+        publication = Publication(learner.model, new_version(), previous.version, sections, kept)
         await self._publish(publication, record)
         await asyncio.sleep(0)  # The sites start before the history is written.
         await self.recorder.persist("the history", lambda: self.folder.history.add_round(record))
