@@ -36,7 +36,8 @@ class Round:
         """Return a copy of the global model, for `load_state_dict`."""
         if self._coordinator.committed != self.number:
             raise SettingsError(f"the weights of round {self.number} are gone; ask in its callback")
-        return {name: tensor.clone() for name, tensor in self._coordinator.weights().items()}
+        weights = self._coordinator.model().weights
+        return {name: tensor.clone() for name, tensor in weights.items()}
 
     def stop(self, reason: str = "stopped by `on_round`") -> None:
         """Make this round's model the final one."""

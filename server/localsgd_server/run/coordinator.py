@@ -9,8 +9,6 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
 
-from torch import Tensor
-
 from localsgd_common.errors import RunFailedError, SettingsError
 from localsgd_common.settings import Settings
 from localsgd_common.status import Evaluation, RoundRecord
@@ -90,11 +88,11 @@ class Coordinator:
         assert self._publication is not None
         return self._publication.version
 
-    def weights(self) -> dict[str, Tensor]:
-        """Return the global model by name. The next round changes these tensors in place."""
+    def model(self) -> models.ModelBytes:
+        """Return the global model. The next round changes its bytes in place."""
         assert self.learner is not None
         model = self.learner.model
-        return models.state_dict(model.layout, model.published, self.folder.checkpoints)
+        return models.ModelBytes(model.layout, model.published, self.folder.checkpoints)
 
     # What an operator can do
 
@@ -330,7 +328,7 @@ class Coordinator:
         """Record an evaluation of the committed model, keep the model if it is best, maybe stop."""
         results, absent = self.results, self.machine.roster.attendance.absent
         if await results.enter(evaluation):
-            await results.write_model(models.BEST_MODEL, self.weights(), self.committed, absent)
+            await results.write_model(models.BEST_MODEL, self.model(), self.committed, absent)
             results.scoreboard.crown(evaluation)
         if (reason := results.scoreboard.count(evaluation)) and not self.training_is_over:
             await self._record(ending=self._ending(reason))
@@ -375,7 +373,7 @@ class Coordinator:
         is_news = not self.folder.progress.delivered
         if is_news or not (self.folder.directory / models.FINAL_MODEL).exists():
             await results.write_model(
-                models.FINAL_MODEL, self.weights(), self.committed, ending.absent, ending.reason
+                models.FINAL_MODEL, self.model(), self.committed, ending.absent, ending.reason
             )
         if is_news:
             await self._record(ending=ending, pause=None)

@@ -3,8 +3,6 @@
 from collections.abc import Collection, Mapping
 from functools import partial
 
-from torch import Tensor
-
 from localsgd_common.nocode import sums
 from localsgd_common.status import Evaluation
 from localsgd_protos import training_pb2 as pb
@@ -53,10 +51,10 @@ class Results:
             self._replay(evaluations)
 
     async def _copy_round(self, round: int, name: str, newer: Collection[str] = ()) -> None:
-        read = partial(models.read_round, self._folder.directory, round)
+        read = partial(models.read_round, self._folder.directory, round, load=False)
         stored = await self._recorder.persist(name, read, in_thread=True)
         provenance = stored.provenance
-        await self.write_model(name, stored.weights, provenance.round, {*provenance.absent, *newer})
+        await self.write_model(name, stored, provenance.round, {*provenance.absent, *newer})
 
     async def enter(self, evaluation: Evaluation) -> bool:
         """Record an evaluation. Return whether its model should now be kept as the best."""
@@ -94,7 +92,7 @@ class Results:
     async def write_model(
         self,
         name: str,
-        weights: Mapping[str, Tensor],
+        model: models.ModelBytes,
         round: int,
         absent: Collection[str],
         reason: str | None = None,
@@ -102,7 +100,7 @@ class Results:
         card = self._folder.history.document("model_card")
         privacy = models.privacy_of(self._roster.sites, self._roster.attendance.privacy)
         provenance = models.Provenance(round, card, sorted(absent), reason, privacy)
-        write = partial(models.write_model, self._folder.directory / name, weights, provenance)
+        write = partial(models.write_model, self._folder.directory / name, model, provenance)
         await self._recorder.persist(name, write, in_thread=True)
 
     async def explain(self, reason: str, account: Account, attendance: Attendance) -> str:

@@ -10,8 +10,9 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -31,6 +32,7 @@ SERIES_STRIDE = 5
 """Only every fifth round can join the series, so that most writes reuse a slot in the cache."""
 _PENDING_SUM = "masked-sum.safetensors"
 _MAX_HEADER_BYTES = 1 << 20
+_BLOCK_BYTES = 4 << 20
 
 State = dict[str, Any]
 """Tensors and JSON values, by name."""
@@ -38,6 +40,34 @@ State = dict[str, Any]
 
 class DamagedError(StorageError):
     """The file is not what was written."""
+
+
+@dataclass(frozen=True)
+class StoredBytes:
+    """A tensor that has been checked and left in its file, so that copying it takes no memory."""
+
+    path: Path
+    checksum: str
+    offset: int
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, span: slice) -> bytes:
+        """Raise `DamagedError` if the slot has been used again. A write begins with its header."""
+        with self.path.open("rb") as file:
+            file.seek(self.offset + span.start)
+            data = file.read(span.stop - span.start)
+        with self.path.open("rb") as file:
+            if _read_header(file)[1] != self.checksum:
+                raise DamagedError(f"{self.path} has been overwritten")
+        return data
+
+
+def blocks(data: memoryview | StoredBytes, start: int, stop: int) -> Iterator[bytes | memoryview]:
+    for each in range(start, stop, _BLOCK_BYTES):
+        yield data[each : min(each + _BLOCK_BYTES, stop)]
 
 
 class Checkpoints:
@@ -74,13 +104,16 @@ class Checkpoints:
         self._writers[slot].write(round, state)
         self._held[slot] = round
 
-    def latest(self, at_most: float = float("inf")) -> tuple[int, State] | None:
-        """Return the last round up to `at_most` that reads back whole, and its state."""
+    def latest(self, at_most: float = float("inf"), load: bool = True) -> tuple[int, State] | None:
+        """Return the last round up to `at_most` that reads back whole, and its state.
+
+        Without `load` its tensors are `StoredBytes`, which hold until the next `save`.
+        """
         found = [(round, slot) for slot, round in self._scan().items() if round is not None]
         for round, slot in sorted(found, reverse=True):
             # A running coordinator may have put another round into the slot since the scan.
             with suppress(DamagedError, FileNotFoundError):
-                if round <= at_most and (read := _read(self._path(slot)))[0] == round:
+                if round <= at_most and (read := _read(self._path(slot), load))[0] == round:
                     return read
         return None
 
@@ -137,6 +170,10 @@ class Checkpoints:
 
     def frozen(self) -> Tensor:
         data: Tensor = _read(self.folder / "frozen.safetensors")[1]["frozen"]
+        return data
+
+    def stored_frozen(self) -> StoredBytes:
+        data: StoredBytes = _read(self.folder / "frozen.safetensors", load=False)[1]["frozen"]
         return data
 
     def save_pending_sum(self, round: int, state: Mapping[str, Any]) -> None:
@@ -205,11 +242,12 @@ class _Writer:
         flush_file(self.file.fileno())
 
 
-def _checksum(round: int, parts: Mapping[str, memoryview]) -> str:
+def _checksum(round: int, parts: Mapping[str, memoryview | StoredBytes]) -> str:
     sizes = {name: len(part) for name, part in parts.items()}
     checksum = xxhash.xxh3_64(to_json([round, sizes]))
     for part in parts.values():
-        checksum.update(part)
+        for block in blocks(part, 0, len(part)):
+            checksum.update(block)
     return checksum.hexdigest()
 
 
@@ -241,20 +279,27 @@ def _read_header(file: BinaryIO) -> tuple[int, str, dict[str, int]]:
         raise DamagedError(f"{file.name} is damaged") from None
 
 
-def _read(path: Path) -> tuple[int, State]:
+def _read(path: Path, load: bool = True) -> tuple[int, State]:
     with path.open("rb") as file:
         round, checksum, sizes = _read_header(file)
-        data = {name: allocate(size) for name, size in sizes.items()}
-        parts = {name: bytes_of(tensor) for name, tensor in data.items()}
-        for part in filter(None, parts.values()):
-            file.readinto(part)
+        data = {name: allocate(size) for name, size in sizes.items() if load}
+        parts: dict[str, memoryview | StoredBytes] = {}
+        for name, size in sizes.items():
+            if not load:
+                parts[name] = StoredBytes(path, checksum, file.seek(size, os.SEEK_CUR) - size, size)
+                continue
+            parts[name] = room = bytes_of(data[name])
+            if size:
+                file.readinto(room)
         # A coordinator killed just before its flush leaves a whole file that is not yet on disk.
         with suppress(OSError):
             flush_file(file.fileno())
     if _checksum(round, parts) != checksum:
         raise DamagedError(f"{path} is damaged")
-    description = json.loads(bytes(parts["description"]))
+    description = json.loads(bytes(parts["description"][0 : sizes["description"]]))
     state: State = description["values"]
+    if not load:
+        return round, state | {name: parts[name] for name in description["tensors"]}
     for name, (dtype, shape) in description["tensors"].items():
         kind = getattr(torch, dtype)
         empty = not sizes[name]

@@ -6,18 +6,36 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import Path
 
+import torch
 from google.protobuf import json_format
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from localsgd_common.errors import StorageError
 from localsgd_common.files import flush_folder, replacing
-from localsgd_common.model.layout import BUFFER, FROZEN, Layout, allocate, digest, mismatch
+from localsgd_common.model.layout import (
+    BUFFER,
+    FROZEN,
+    Layout,
+    Slot,
+    allocate,
+    bytes_of,
+    digest,
+    mismatch,
+    padded,
+)
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.storage.checkpoints import RECENT_ROUNDS, Checkpoints
+from localsgd_server.storage.checkpoints import (
+    RECENT_ROUNDS,
+    Checkpoints,
+    DamagedError,
+    StoredBytes,
+    blocks,
+)
 from localsgd_server.storage.history import History
 
 FORMAT_VERSION = 1
@@ -25,6 +43,10 @@ FINAL_MODEL = "model.safetensors"
 BEST_MODEL = "best.safetensors"
 COMPLETE_MODEL = "complete.safetensors"
 """The last model that had every site, in a run that ended without one."""
+_CODES = {torch.bfloat16: "BF16", torch.uint8: "U8", torch.bool: "BOOL"}
+"""safetensors' names for dtypes."""
+_CODES |= {getattr(torch, f"float{bits}"): f"F{bits}" for bits in (16, 32, 64)}
+_CODES |= {getattr(torch, f"int{bits}"): f"I{bits}" for bits in (8, 16, 32, 64)}
 
 
 def store_layout(history: History, layout: Layout) -> None:
@@ -35,24 +57,6 @@ def store_layout(history: History, layout: Layout) -> None:
 def stored_layout(history: History) -> Layout | None:
     text = history.document("layout")
     return Layout(json_format.Parse(text, pb.Layout())) if text else None
-
-
-def state_dict(
-    layout: Layout, published: Tensor, checkpoints: Checkpoints | None
-) -> dict[str, Tensor]:
-    """Return the model by name. Its trainable tensors and buffers are views of `published`.
-
-    Frozen tensors come from `checkpoints`. They are left out without it, or if the run has none.
-    """
-    frozen = checkpoints.frozen() if checkpoints and layout.frozen_bytes else allocate(8)
-    tensors = {}
-    for slot in layout.slots:
-        if (is_frozen := slot.kind == FROZEN) and (layout.message.frozen_stay or not checkpoints):
-            continue
-        tensors[slot.name] = slot.view(frozen, layout.nbytes) if is_frozen else slot.view(published)
-        # A strict `load_state_dict` wants every name, and safetensors stores no ties.
-        tensors.update({tie: tensors[slot.name].clone() for tie in slot.ties})
-    return tensors
 
 
 @dataclass(frozen=True)
@@ -87,18 +91,56 @@ def privacy_of(sites: Iterable[str], spent: Mapping[str, object]) -> dict[str, o
 
 
 @dataclass(frozen=True)
-class StoredModel:
-    weights: dict[str, Tensor]
+class ModelBytes:
+    """A global model. Its frozen tensors are in `checkpoints`, and are left out without them."""
+
+    layout: Layout
+    published: Tensor | StoredBytes
+    checkpoints: Checkpoints | None
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """Its tensors by name. The trainable ones and the buffers are views of `published`."""
+        layout, kept, published = self.layout, self.checkpoints, self.published
+        assert isinstance(published, Tensor)
+        frozen = kept.frozen() if kept and layout.frozen_bytes else allocate(8)
+        return {
+            name: slot.view(frozen, layout.nbytes) if slot.kind == FROZEN else slot.view(published)
+            for name, slot in self.slots().items()
+        }
+
+    def slots(self) -> dict[str, Slot]:
+        """Return each tensor's place by every name, as a strict `load_state_dict` wants them."""
+        has_frozen = self.checkpoints and not self.layout.message.frozen_stay
+        slots = [slot for slot in self.layout.slots if slot.kind != FROZEN or has_frozen]
+        slots.sort(key=lambda slot: -slot.dtype.itemsize)  # Laid end to end, all are then aligned.
+        return {name: slot for slot in slots for name in (slot.name, *slot.ties)}
+
+
+@dataclass(frozen=True)
+class StoredModel(ModelBytes):
     provenance: Provenance
 
 
-def write_model(path: Path, tensors: Mapping[str, Tensor], provenance: Provenance) -> None:
-    """Replace `path` in one step, so that a crash leaves the old file or the new."""
-    try:
-        with replacing(path) as temporary:
-            save_file(dict(tensors), temporary, provenance.metadata())
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
+def write_model(path: Path, model: ModelBytes, provenance: Provenance) -> None:
+    """Replace `path` in one step, so that a crash leaves the old file or the new.
+
+    The bytes go out a block at a time, since safetensors would want them all in memory at once.
+    """
+    layout, kept, published = model.layout, model.checkpoints, model.published
+    moving = bytes_of(published) if isinstance(published, Tensor) else published
+    frozen = kept.stored_frozen() if kept and layout.frozen_bytes else memoryview(b"")
+    header: dict[str, object] = {"__metadata__": provenance.metadata()}
+    sources, offset = [], 0
+    for name, slot in model.slots().items():
+        span = [offset, offset := offset + slot.size]
+        header[name] = {"dtype": _CODES[slot.dtype], "shape": slot.shape, "data_offsets": span}
+        data, base = (frozen, layout.nbytes) if slot.kind == FROZEN else (moving, 0)
+        sources.append(blocks(data, slot.offset - base, slot.offset - base + slot.size))
+    text = json.dumps(header).encode()
+    text = text.ljust(padded(len(text)))
+    with replacing(path) as temporary, temporary.open("wb") as file:
+        file.writelines(chain([len(text).to_bytes(8, "little"), text], *sources))
 
 
 def round_of(path: Path) -> int | None:
@@ -118,9 +160,12 @@ def set_results_aside(directory: Path, last_round: int) -> None:
 
 
 def read_round(
-    directory: Path, at_most: int | None = None, *, trained_only: bool = False
+    directory: Path, at_most: int | None = None, *, trained_only: bool = False, load: bool = True
 ) -> StoredModel:
-    """Return the last kept model of a live or stopped run, up to round `at_most`."""
+    """Return the last kept model of a live or stopped run, up to round `at_most`.
+
+    Without `load` its bytes stay on disk, where a later round may overwrite them.
+    """
     with closing(History(directory)) as history:
         layout, card = stored_layout(history), history.document("model_card")
     checkpoints = Checkpoints(directory)
@@ -128,30 +173,38 @@ def read_round(
     # A run with very quick rounds can overwrite its newest slots while they are being read.
     newest = max((round for round in checkpoints.rounds() if round <= limit), default=0)
     for _ in range(20):
-        if (latest := checkpoints.latest(limit)) and latest[0] > newest - RECENT_ROUNDS:
+        if (latest := checkpoints.latest(limit, load)) and latest[0] > newest - RECENT_ROUNDS:
             break
     if layout is None or latest is None:
         kept = ", ".join(map(str, checkpoints.rounds())) if layout else ""
         which = f"no round up to {at_most}; it keeps {kept}" if kept else "no committed model"
         raise StorageError(f"{directory} holds {which}")
     round, state = latest
-    weights = state_dict(layout, state["published"], None if trained_only else checkpoints)
     attendance = state.get("attendance", {})
     privacy = privacy_of(attendance.get("members", ()), attendance.get("privacy", {}))
     absent = [*attendance.get("absent", ())]
-    return StoredModel(weights, Provenance(round, card, absent, privacy=privacy))
+    provenance = Provenance(round, card, absent, privacy=privacy)
+    return StoredModel(
+        layout, state["published"], None if trained_only else checkpoints, provenance
+    )
 
 
 def export_model(
     directory: Path, out: Path, at_most: int | None = None, *, trained_only: bool = False
 ) -> Provenance:
     """Write what `read_round` gives to `out`, and return its provenance."""
+
+    def copy(load: bool) -> Provenance:
+        stored = read_round(directory, at_most, trained_only=trained_only, load=load)
+        write_model(out, stored, stored.provenance)
+        return stored.provenance
+
     try:
-        stored = read_round(directory, at_most, trained_only=trained_only)
-        write_model(out, stored.weights, stored.provenance)
+        with suppress(DamagedError, FileNotFoundError):  # Quick rounds may outrun a copy from disk.
+            return copy(load=False)
+        return copy(load=True)
     except OSError as error:
         raise StorageError(f"cannot export to {out}: {error}") from None
-    return stored.provenance
 
 
 def read_model(path: Path) -> dict[str, Tensor]:
