@@ -21,7 +21,7 @@ class Progress(NamedTuple):
 def expected_progress(welcome: pb.Welcome, epoch_steps: int | None) -> Progress:
     """Return the progress to assume before joining. `epoch_steps` is None for unsized data."""
     steps = welcome.local_epochs * (epoch_steps or 0) or welcome.local_steps or _NOMINAL_STEPS
-    return Progress(0, welcome.rounds * steps)
+    return Progress(0, max(welcome.rounds, 1) * steps)
 
 
 def measure_progress(schedule: Schedule, step: int, epoch_steps: int | None) -> Progress:
@@ -37,6 +37,6 @@ def measure_progress(schedule: Schedule, step: int, epoch_steps: int | None) -> 
     done = plan.round - 1
     usual = schedule.steps_before / done if schedule.steps_before and done else plan.local_steps
     if not step:
-        return Progress(0, plan.rounds * plan.local_steps)
+        return Progress(0, max(plan.rounds, 1) * plan.local_steps)
     rounds_done = done + in_round / max(usual, in_round + 1)
     return Progress(step, max(round(step * plan.rounds / rounds_done), step + 1))

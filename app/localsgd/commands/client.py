@@ -258,7 +258,7 @@ def _print_gain(gain: "Gain") -> None:
         return f"{value:>12{'.1%' if metric in ('accuracy', 'sensitivity') else '.4g'}}"
 
     print(f"On this site's {gain.rows:,} held-out rows:")
-    columns = {"federated": gain.federated, "alone": gain.alone}
+    columns = {"federated": gain.federated} | ({"alone": gain.alone} if gain.alone else {})
     if gain.choice.is_personal:
         columns["personal"] = gain.kept
     print(f"{'':11}" + "".join(f"{title:>12}" for title in columns))

@@ -45,6 +45,10 @@ _pinned: dict["Endpoint", str] = {}
 """The run that this process has seen at each endpoint, until it has taken its part in it."""
 
 
+class RunOverError(RunFailedError):
+    """The run that this process has kept to can no longer be reached."""
+
+
 @dataclass(frozen=True)
 class Endpoint:
     """A coordinator's address and this site's identity. Without an invite, it is plaintext."""
@@ -107,7 +111,7 @@ class Endpoint:
         """Keep to this run, so that one run's `config` is never used in another."""
         if self.run_id not in (None, run_id):
             self.unpin()
-            raise RunFailedError("the coordinator's address now serves a different run")
+            raise RunOverError("the coordinator's address now serves a different run")
         if not (run_id.isascii() and run_id.isprintable()):
             raise ProtocolError("the coordinator sent a malformed run id")
         _pinned[self] = run_id
@@ -147,8 +151,11 @@ class Endpoint:
     def diagnose(self, error: grpc.RpcError) -> Error | None:
         """Return the cause of a failure that will not pass, or None if retrying is right."""
         details = error.details() or ""
-        if error.code() in _REFUSALS:
+        if error.code() == grpc.StatusCode.PERMISSION_DENIED and self in _pinned:
             self.unpin()
+            moved = f"{self.address} now serves a different run than this process began with"
+            return RunOverError(f"{moved}: {details}")
+        if error.code() in _REFUSALS:
             return AccessError(f"{self.address} refused {self.name}: {details}")
         if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
             return ProtocolError(f"a message passed a limit: {details}")

@@ -17,7 +17,7 @@ import grpc
 
 from localsgd_client.connection.dialer import CallBrokenError, Dialer
 from localsgd_client.connection.dialer import Patience as Patience
-from localsgd_client.connection.endpoint import Endpoint
+from localsgd_client.connection.endpoint import Endpoint, RunOverError
 from localsgd_client.connection.lanes import Call
 from localsgd_client.connection.outgoing import Outgoing
 from localsgd_client.connection.overseer import Overseer
@@ -32,7 +32,7 @@ from localsgd_client.connection.replica import Replica
 from localsgd_client.oversight.log import noting_refusals
 from localsgd_client.policy import Policy
 from localsgd_common import wire
-from localsgd_common.errors import AccessError, NetworkError
+from localsgd_common.errors import NetworkError
 from localsgd_common.limits import HEARTBEAT_SECONDS
 from localsgd_protos import training_pb2 as pb
 from localsgd_protos.secure_pb2 import SumRequest
@@ -155,7 +155,7 @@ class Link:
         try:
             self._dialer.keep_calling(self._converse, self._closing.wait)
         except BaseException as error:
-            if isinstance(error, NetworkError | AccessError) and self._protocol.has_final_model:
+            if isinstance(error, NetworkError | RunOverError) and self._protocol.has_final_model:
                 logger.warning("the coordinator sent the final model, but never confirmed the end")
                 self._conclude(pb.End(cause=pb.End.FINISHED))
             else:

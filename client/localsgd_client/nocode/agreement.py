@@ -39,6 +39,9 @@ class Negotiation:
     def is_secure(self) -> bool:
         return bool(self._plan().run.secure_sites)
 
+    def only_evaluates(self) -> bool:
+        return not self._plan().run.rounds
+
     def target(self) -> str | None:
         """Ask which column the run predicts."""
         return self._plan().target or None

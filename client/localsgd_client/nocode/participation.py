@@ -94,7 +94,8 @@ def take_part(
     shares_scores = sums.shares_scores and not privacy
     if len(held_out) and not (shares_scores or privacy):
         _log.warning("scores stay here: under %d people are held out, or of one class", MIN_ROWS)
-    alone = Alone(site, card, recipe, device) if len(held_out) else None
+    compares = len(held_out) and not negotiation.only_evaluates()
+    alone = Alone(site, card, recipe, device) if compares else None
     # Under secure aggregation, the comparison leaves only a site that shows its own scores.
     beside = alone if shares_scores and (negotiation.policy.show_metrics or not secure) else None
 
@@ -133,13 +134,13 @@ def take_part(
         kept, choice = best_for_site(shared, training, held_out, persons)
     if choice.is_personal:
         kept.save(out)
-    if alone is None:
+    if not len(held_out):
         return Gain(0, {}, {}, {}, choice)
-    if not alone.has_kept_up(run.round):
+    if alone and not alone.has_kept_up(run.round):
         _log.info("training on this site's rows alone, to compare")
         alone.train_afresh(max(trainer.steps, run.round * run.local_steps))
     federated, best = (trainer.score(held_out, m.module, in_full=True) for m in (shared, kept))
-    return Gain(len(held_out), federated, alone.score(in_full=True), best, choice)
+    return Gain(len(held_out), federated, alone.score(in_full=True) if alone else {}, best, choice)
 
 
 def warn_of_odd_cells(site: SiteData, card: ModelCard) -> None:

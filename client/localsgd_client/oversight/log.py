@@ -10,11 +10,15 @@ from typing import Any
 
 from localsgd_client.oversight.turn import current_turn, digest_of
 from localsgd_client.policy import PolicyError
-from localsgd_common.errors import Error, NetworkError, RunFailedError, StorageError
+from localsgd_common.errors import Error, ModelError, NetworkError, RunFailedError, StorageError
 from localsgd_common.files import default_state_folder, file_name
 
 FORMAT_VERSION = 1
 Entry = dict[str, Any]
+
+
+class UntrainedError(ModelError):
+    """Its message holds nothing of the site's, so an agent tells it to the coordinator."""
 
 
 def site_folder(state_dir: Path | None, name: str, federation: str) -> Path:
@@ -68,11 +72,11 @@ def noting_refusals() -> Iterator[None]:
     """Under an agent, log an error that another start of the command would only meet again."""
     try:
         yield
+    except (NetworkError, RunFailedError, StorageError, PolicyError):
+        raise  # The first three may pass, and the overseer has logged the last.
     except Error as error:
-        may_pass = isinstance(error, NetworkError | RunFailedError | StorageError | PolicyError)
-        if not (may_pass or hasattr(error, "is_noted")):  # The overseer logs a PolicyError.
-            vars(error)["is_noted"] = True
-            with suppress(Error):
-                if turn := current_turn():
-                    RunLog(turn.folder).add("error", kind=type(error).__name__, message=str(error))
+        with suppress(Error):  # The log may be at fault, and must not hide the cause.
+            if turn := current_turn():
+                event = "refused" if isinstance(error, UntrainedError) else "error"
+                RunLog(turn.folder).add(event, kind=type(error).__name__, reason=str(error))
         raise

@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from localsgd_client.connection.exchange import Exchange, Order
 from localsgd_client.model.weights import Weights
+from localsgd_client.oversight.log import UntrainedError
 from localsgd_client.training.batch_norm import BatchNorms
 from localsgd_client.training.best import BestModel, Copy
 from localsgd_client.training.local_state import LocalState
@@ -63,6 +64,16 @@ class Keeper:
         if not (private := earlier.get("private")):
             raise StorageError(f"`private_from`: {site.private_from} holds no private tensors")
         return {"private": private, "rollbacks": None}
+
+    def require_trained_layers(self) -> None:
+        """Raise if the site would score a given model with private layers that nothing trained."""
+        is_given = self._site.private_from or self._rollbacks is not None
+        untrained = any(not entry.frozen for entry in self._weights.private)
+        if self._site.evaluate and untrained and not is_given:
+            raise UntrainedError(
+                "the run only evaluates, and this site's private layers have not been trained; "
+                "its script can load them with `private_from`, or load and freeze them itself"
+            )
 
     def restore(self, state: dict[str, Any]) -> None:
         self._local.restore(state)

@@ -98,6 +98,8 @@ class Participant:
         read = partial(self.keeper.read, cast(Exchange, self.exchange))
         if state := share_state(read, self._spread, self.optimizers):
             ranks.each(lambda: self.keeper.restore(state))
+        if not welcome.rounds:
+            ranks.each(self.keeper.require_trained_layers)
         file = StateFile(site.state_dir, welcome.run_id, endpoint.name, ".bookmark")
         self.bookmark.restore(ranks.first(lambda: self.bookmark.open(file)))
         join = pb.Join(layout=self._spread.whole.layout.message, examples=site.examples)

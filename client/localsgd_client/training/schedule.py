@@ -102,7 +102,7 @@ class Schedule:
             within = passes / plan.local_epochs
         elif steps and not plan.seconds:  # The ranks' clocks differ, and their rates must not.
             within = steps / plan.local_steps
-        return min((plan.round - 1 + min(within, 1)) / plan.rounds, 1.0)
+        return min((plan.round - 1 + min(within, 1)) / max(plan.rounds, 1), 1.0)
 
     @property
     def knows_epoch(self) -> bool:
@@ -122,14 +122,15 @@ class Schedule:
         plan = self.plan
         if plan.seconds or plan.local_epochs:
             return None
-        return self.steps_before + self._rounds_left * plan.local_steps
+        # A run that only evaluates has none, and a scheduler would divide by that.
+        return max(self.steps_before + self._rounds_left * plan.local_steps, 1)
 
     @property
     def total_epochs(self) -> int | None:
         plan = self.plan
         if not self.counts_passes:
             return None
-        return plan.epochs_before + self._rounds_left * plan.local_epochs
+        return max(plan.epochs_before + self._rounds_left * plan.local_epochs, 1)
 
     def after_step(self) -> Move:
         plan, steps, ranks = self.plan, self._steps, self._ranks
