@@ -1,5 +1,7 @@
 # `docker compose up --build` trains on handwritten digits at four sites, none of which has them all.
-# Watch at http://127.0.0.1:8000. `docker compose down --volumes` deletes the run.
+# Watch at http://127.0.0.1:8000. The hub and its sites then wait for more runs:
+#   docker compose exec coordinator localsgd submit --name second --target digit --model logistic
+# `docker compose down --volumes` deletes them all.
 name: localsgd
 
 x-container: &container
@@ -16,7 +18,9 @@ x-no-proxy: &no-proxy
 
 x-site: &site
   <<: *container
-  command: [client, site.invite, --data, train.csv, --test, test.csv, --state-dir, state]
+  command: >-
+    site site.invite --state-dir state --
+    localsgd client site.invite --data train.csv --test test.csv
   restart: on-failure:5
   environment:
     <<: *no-proxy
@@ -26,16 +30,20 @@ x-site: &site
       condition: service_healthy
 
 services:
-  # Stands in for the operator: it gives each site's volume an invite and that site's rows.
+  # Stands in for the operator: it gives each site its invite and its rows, and queues a first run.
   prepare:
     <<: *container
     build:
       context: .
       args: [TORCH_INDEX]
-    entrypoint: [python, /src/deploy/prepare_sites.py, run, "coordinator:50051", /sites]
+    entrypoint: [python, /src/deploy/prepare_sites.py, hub, "coordinator:50051", /sites]
+    environment: # The settings of the first run.
+      LOCALSGD_TARGET: digit
+      LOCALSGD_MODEL: ${LOCALSGD_MODEL:-mlp}
+      LOCALSGD_ROUNDS: ${LOCALSGD_ROUNDS:-100}
     network_mode: none
     volumes:
-      - run:/work
+      - hub:/work
       - alice:/sites/alice
       - bob:/sites/bob
       - carol:/sites/carol
@@ -43,19 +51,15 @@ services:
 
   coordinator:
     <<: *container
-    command: [server, --dir, run, --stay]
+    command: [hub]
     restart: unless-stopped
     environment:
       <<: *no-proxy
-      LOCALSGD_CLIENTS: 4
-      LOCALSGD_TARGET: digit
-      LOCALSGD_MODEL: ${LOCALSGD_MODEL:-mlp}
-      LOCALSGD_ROUNDS: ${LOCALSGD_ROUNDS:-100}
       LOCALSGD_HTTP: 0.0.0.0:8000
       LOCALSGD_PUBLIC_STATUS: "true" # The port is published on the host's loopback only.
       LOCALSGD_HTTP_HOSTS: coordinator # So no web page can reach that port by a name of its own.
     ports: ["127.0.0.1:${STATUS_PORT:-8000}:8000"]
-    volumes: [run:/work]
+    volumes: [hub:/work]
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8000/healthz')"]
       interval: 3s
@@ -78,7 +82,7 @@ services:
     volumes: [dave:/work]
 
 volumes:
-  run:
+  hub:
   alice:
   bob:
   carol:

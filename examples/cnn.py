@@ -42,7 +42,7 @@ def accuracy(model: nn.Module, data: TensorDataset) -> dict[str, float]:
 def main(invite: str) -> None:
     train, test = site_data(invite)
     model = make_model()
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.02)
+    optimizer = torch.optim.SGD(model.parameters(), lr=localsgd.config(invite).get("lr", 0.02))
     with localsgd.join(
         invite, model, optimizer, examples=len(train), evaluate=lambda model: accuracy(model, test)
     ) as run:

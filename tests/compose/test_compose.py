@@ -15,6 +15,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from harness import ROOT, free_port, wait_for
+from manual.pages import block
 
 pytestmark = [pytest.mark.compose, pytest.mark.timeout(1800)]
 
@@ -42,20 +43,17 @@ class Project:
     def inspect(self, service):
         return json.loads(run("docker", "inspect", self("ps", "-aq", service).strip()))[0]
 
-    def wait_until(self, condition):
+    def wait_until(self, condition, run="first"):
         def reached():
             time.sleep(0.3)
             try:
-                status = httpx.get(f"{self.url}/status").json()
-            except httpx.TransportError:
+                status = httpx.get(f"{self.url}/runs/{run}/status").raise_for_status().json()
+            except httpx.HTTPError:
                 return None
             assert status["state"] != "failed", status["reason"]
             return condition(status) and status
 
         return wait_for(reached, "the run", timeout=300)
-
-    def exit_codes(self):
-        return [int(run("docker", "wait", self.inspect(site)["Id"])) for site in SITES]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -82,10 +80,15 @@ def test_up_trains_with_each_site_kept_apart(compose, tmp_path):
     status = compose.wait_until(lambda status: status["state"] == "finished")
     assert status["round"] == 100
     assert status["metrics"]["accuracy"] >= 0.9
-    assert compose.exit_codes() == [0] * 4
-    assert httpx.get(f"{compose.url}/model").status_code == 401
+    second = block("docs/deploy.md", "sh", "localsgd submit").split()
+    compose("exec", "-T", *second[3:])
+    assert compose.wait_until(lambda status: status["state"] == "finished", "second")["round"]
+    table = compose("exec", "-T", "coordinator", "localsgd", "compare", "--dir", "hub")
+    assert "mlp" in table and "logistic" in table
+    assert [compose.inspect(site)["RestartCount"] for site in SITES] == [0] * 4
+    assert httpx.get(f"{compose.url}/runs/first/model").status_code == 401
     assert httpx.get(f"{compose.url}/status", headers={"Host": "a.example"}).status_code == 403
-    compose("cp", "coordinator:/work/run/model.safetensors", tmp_path)
+    compose("cp", "coordinator:/work/hub/runs/first/model.safetensors", tmp_path)
     assert load_file(tmp_path / "model.safetensors")
 
     coordinator = compose.inspect("coordinator")
@@ -122,16 +125,16 @@ def test_a_killed_coordinator_and_a_restart_both_resume_and_a_revocation_holds(c
     reached = train_on(set(SITES))
     assert [compose.inspect(site)["RestartCount"] for site in SITES] == [0] * 4
 
-    compose("exec", "-T", "coordinator", "localsgd", "revoke", "dave")
+    compose("exec", "-T", "coordinator", "localsgd", "revoke", "dave", "--dir", "hub")
     compose("restart")
     assert compose.wait_until(lambda status: True)["round"] >= reached
     train_on({"alice", "bob", "carol"})
     wait_for(lambda: compose.inspect("dave")["State"]["Status"] == "exited", "dave to give up")
     assert "has been revoked" in compose("logs", "--tail", "1", "dave")
 
-    token = compose("exec", "-T", "coordinator", "cat", "run/access/token").strip()
-    httpx.post(f"{compose.url}/stop", headers={"Authorization": f"Bearer {token}"})
-    assert compose.exit_codes() == [0, 0, 0, 1]
+    token = compose("exec", "-T", "coordinator", "cat", "hub/access/token").strip()
+    httpx.post(f"{compose.url}/runs/first/stop", headers={"Authorization": f"Bearer {token}"})
+    compose.wait_until(lambda status: status["state"] == "finished")
     assert compose("logs", "coordinator").count("resumed after round") == 2
 
 
@@ -148,7 +151,7 @@ def test_the_proxy_that_docker_gives_every_container_is_not_used(compose, tmp_pa
     compose.variables |= {"DOCKER_CONFIG": str(tmp_path), "LOCALSGD_ROUNDS": "2"}
     compose("up", "--detach", "--no-build")
     assert f"https_proxy={nothing}" in compose.inspect("alice")["Config"]["Env"]
-    assert compose.exit_codes() == [0] * 4
+    assert compose.wait_until(lambda status: status["state"] == "finished")["round"] == 2
 
 
 def test_the_gpu_override_gives_each_site_the_gpus(compose):

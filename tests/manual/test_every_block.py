@@ -9,6 +9,7 @@ from manual.pages import PAGES
 
 SNIPPETS, SHELL = "manual/test_snippets.py", "manual/test_shell_blocks.py"
 TRAINERS, COMPOSE = "manual/test_trainers_page.py", "compose/test_compose.py"
+HUB = "manual/test_hub_page.py"
 HEART = SNIPPETS, "test_the_heart_disease_walk_through"
 DICTIONARY = "client/nocode/test_dictionary.py", "test_the_manual_s_files"
 BACKUP = "server/federation/test_backup.py", "test_a_restored_run_trains_on"
@@ -38,6 +39,7 @@ BLOCKS = {
         ("sh", "mv run", BACKUP),
         ("sh", "--tls-certificate", (SHELL, "test_your_own_certificate")),
         ("sh", "docker compose up", (COMPOSE, "test_")),
+        ("sh", "localsgd submit", (COMPOSE, "test_up_trains")),
         ("sh", "docker run -d", HOSTS),
         ("sh", "docker run --rm", HOSTS),
     ],
@@ -59,6 +61,12 @@ BLOCKS = {
         ("python", "localsgd.join", LORA),
         ("sh", "localsgd export", LORA),
         ("python", "load_file", LORA),
+    ],
+    "hub.md": [
+        *3 * [("sh", "localsgd", (HUB, "test_the_walk_through"))],
+        ("python", "localsgd.submit", (HUB, "test_from_python_and_over_rest")),
+        ("sh", "curl", (HUB, "test_from_python_and_over_rest")),
+        ("sh", "benchmarks/", BENCHMARK),
     ],
     "input-files.md": [("sh", "--dry-run", (SHELL, "test_a_dry_run"))],
     "monitoring.md": [
