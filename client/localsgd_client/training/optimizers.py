@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -94,13 +95,12 @@ def gradient_scale(optimizers: Sequence[Optimizer]) -> float:
 
 def second_moments(optimizers: Sequence[Optimizer]) -> list[tuple[Tensor, float]]:
     """Return each tensor of such moments, with the sum of its values on this rank."""
+    states = (s for each in optimizers for s in each.state.values() if isinstance(s, dict))
+    found: list[Any] = [state.get("exp_avg_sq", state.get("square_avg")) for state in states]
     totals = [
-        (moment, local(moment).sum(dtype=torch.promote_types(moment.dtype, torch.float32)))
-        for optimizer in optimizers
-        for state in optimizer.state.values()
-        if isinstance(state, dict)
-        and type(local(moment := state.get("exp_avg_sq", state.get("square_avg", 0)))) is Tensor
-        and moment.is_floating_point()
+        (moment, own.sum(dtype=torch.promote_types(own.dtype, torch.float32)))
+        for moment in found
+        if type(own := local(moment)) is Tensor and own.is_floating_point()
     ]
     return [(moment, float(total)) for moment, total in totals]
 

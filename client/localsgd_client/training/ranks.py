@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed import distributed_c10d as c10d
 
 from localsgd_client.model.sharded import mesh_members
 from localsgd_common.errors import Error, RunFailedError, SettingsError
@@ -62,9 +63,9 @@ class GroupRanks(Ranks):
         """`members` are global ranks, in order."""
         self.size, self.index = len(members), members.index(dist.get_rank())
         self.leads = self.index == 0
-        world = dist.distributed_c10d._get_default_store()
-        store = dist.PrefixStore(f"localsgd/{hash(tuple(members))}", world)
-        store = dist.PrefixStore(str(store.add(f"joins of {self.index}", 1)), store)
+        world, name = c10d._get_default_store(), f"localsgd/{hash(tuple(members))}"
+        joins = world.add(f"{name}/joins/{self.index}", 1)
+        store = dist.PrefixStore(f"{name}/{joins}", world)  # type: ignore[attr-defined]
         try:
             self._group: Any = dist.ProcessGroupGloo(store, self.index, self.size, _PATIENCE)
         except RuntimeError as error:
