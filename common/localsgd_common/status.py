@@ -51,6 +51,9 @@ class ClientRound(BaseModel):
     timed_itself: bool = Field(
         default=True, description="If not, as under privacy, `compute_seconds` include transfer."
     )
+    overlapped_seconds: float = Field(
+        default=0.0, description="Under `overlap`, the computing done before the model came."
+    )
     transfer_seconds: float
     wait_seconds: float = Field(description="Time spent waiting for the others and the commit.")
     bytes_up: int

@@ -160,3 +160,24 @@ def auto(sites, p, rate, steps, choices):
         velocity = momentum * velocity + change
         x = x + outer_rate * whiten(change + momentum * velocity, 0.005 + 2 * likeness**4)
         yield x
+
+
+def overlapped(sites, p, rate, steps, forecast, gain=0.0, momentum=0.0):
+    """`overlap` as the docs give it. With a `gain`, sites have control variates."""
+    own_share, last_own_share, last_step_share = forecast
+    x, velocity = sites.start, 0
+    own = shifts = last_changes = np.zeros((len(p), *x.shape))
+    starts = [x] * len(p)
+    while True:
+        pairs = enumerate(zip(starts, shifts, strict=True))
+        changes = np.array(
+            [sites.descend(m, y, rate, steps, lambda _, s=s: s) - y for m, (y, s) in pairs]
+        )
+        # The next steps begin before this round's average, with what the sites know until then.
+        shifts, last_step = mean(p, own) - own, velocity
+        starts = x + own_share * changes + last_own_share * last_changes
+        starts += last_step_share * last_step
+        own = own + gain * (-changes / (rate * steps) - mean(p, own))
+        velocity, last_changes = momentum * velocity + mean(p, changes), changes
+        x = x + velocity
+        yield x

@@ -19,6 +19,7 @@ from localsgd_client.training.optimizers import plain_rate
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import allocate, bytes_of
 from localsgd_common.settings import Settings
+from localsgd_common.update import overlap
 from localsgd_common.update.chain import Chain
 from localsgd_common.update.stage import Draft, Term
 from localsgd_protos import training_pb2 as pb
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from localsgd_client.privacy.protection import Protection
 
 Answer = tuple[str, float, Update | BadUpdateError]
-"""A client's name, how long it trained, and its update or why the coordinator would refuse that."""
+"""A client's name, how soon it answered, and its update or why that would be refused."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +39,15 @@ class _Payload:
 
     def read(self, span: slice, dtype: torch.dtype) -> Tensor:
         return self.data[span].view(dtype)
+
+
+@dataclass(frozen=True)
+class _Ahead:
+    """What a client goes on from under `overlap`. The steps are simulated once they are wanted."""
+
+    lead: overlap.Lead
+    term: Term
+    since: float
 
 
 class _Client:
@@ -50,6 +60,7 @@ class _Client:
         self.chain = Chain(framings, secure)
         self.start, self.report = pb.Start(), pb.Report()
         self.term = Term()
+        self.ahead: _Ahead | None = None
         self.secure = secure
         self.draft: Draft | None = None
         """Its last update, from which a secure sum reads."""
@@ -59,7 +70,24 @@ class _Client:
 
     def begin(self, start: pb.Start) -> None:
         self.start, self.report = start, pb.Report()
-        self.term = self.chain.begin(start, self._published, self.report, self._pull)
+        if self.ahead and not overlap.follow(self.ahead.lead.plan, start):
+            self.ahead = None
+        ahead = self.ahead is not None
+        self.term = self.chain.begin(start, self._published, self.report, self._pull, ahead)
+
+    def go_ahead(self, term: Term, now: float) -> None:
+        """It has answered a round that opened `now`. Go on, if the plan says so."""
+        last, self.ahead, layout = self.ahead, None, self._framings.layout
+        if plan := overlap.plan_ahead(self.start.plan):
+            sent = self._row.data[: layout.nbytes].clone()
+            lead = overlap.Lead(layout, plan, sent, self._published, last.lead if last else None)
+            seconds = self.report.compute_seconds - self.report.overlapped_seconds
+            self.ahead = _Ahead(lead, term, now + seconds)
+
+    @property
+    def applied(self) -> Term:
+        """The term that the round's steps have."""
+        return self.ahead.term if self.ahead else self.term
 
     def send(self, mean_gradient: Tensor | None) -> _Payload:
         draft = self.chain.send(self._read, mean_gradient)
@@ -138,6 +166,7 @@ class Cohort:
     def restart(self, client: int) -> None:
         """Lose the optimizer's and the stages' state, as a process without a state folder would."""
         self._clients[client].chain = Chain(self._framings, self._clients[client].secure)
+        self._clients[client].ahead = None
         self._stepper.restart(client)
 
     def draft_of(self, name: str) -> Draft:
@@ -151,7 +180,11 @@ class Cohort:
         self._stepper.roll_back(client)
 
     def train(
-        self, starts: Mapping[int, pb.Start], wild: Mapping[int, float], round_cost: float
+        self,
+        starts: Mapping[int, pb.Start],
+        wild: Mapping[int, float],
+        now: float,
+        round_cost: float,
     ) -> Iterator[Answer]:
         """Run a round at these clients. See `Simulation.step` for `wild`."""
         plan = next(iter(starts.values()), pb.Start()).plan
@@ -160,8 +193,11 @@ class Cohort:
         for steps, group in self._groups(sorted(starts), plan):
             for client in group:
                 client.begin(starts[client.index])
+            terms = [client.term for client in group]
             for _, alike in itertools.groupby(group, _form_of_term):
-                yield from self._train(list(alike), steps, wild, measurer, round_cost)
+                yield from self._train(list(alike), steps, wild, measurer, now, round_cost)
+            for client, term in zip(group, terms, strict=True):
+                client.go_ahead(term, now)
 
     def _groups(self, asked: Sequence[int], plan: pb.Plan) -> Iterator[tuple[int, list[_Client]]]:
         """Yield runs of neighbours who take the same number of steps on batches of one shape."""
@@ -186,11 +222,15 @@ class Cohort:
         steps: int,
         wild: Mapping[int, float],
         measurer: Measurer,
+        now: float,
         round_cost: float,
     ) -> Iterator[Answer]:
         work, shifts = self._prepare(group, steps, wild)
         losses = self._stepper.train(work).tolist()
         means = [None] * len(group) if work.mean_gradients is None else work.mean_gradients.unbind()
+        for row, client in enumerate(group):
+            if client.ahead:
+                client.ahead.lead.merge(work.data[row], self._published)
         payloads = [client.send(mean) for client, mean in zip(group, means, strict=True)]
         if all(client.sent_its_row for client in group):
             measured = measurer.begin(work.data)
@@ -204,6 +244,9 @@ class Cohort:
             name, examples = self.names[index], self.examples[index]
             report.correction_norm_squared = shift
             report.compute_seconds = seconds = steps / self._speeds[index]
+            if client.ahead:
+                report.overlapped_seconds = min(seconds, now - client.ahead.since)
+                seconds -= report.overlapped_seconds
             report.metrics.add(name="loss", value=loss)
             try:
                 check_report(report, size, trained=True)
@@ -217,17 +260,19 @@ class Cohort:
         self, group: list[_Client], steps: int, wild: Mapping[int, float]
     ) -> tuple[GroupRound, list[float]]:
         """Load the global model. Return the work, and the squared length of each term's shift."""
-        layout, term = self._framings.layout, group[0].term
+        layout, term = self._framings.layout, group[0].applied
         indices = [client.index for client in group]
         rows = slice(indices[0], indices[-1] + 1)
-        shift, squares = None, [0.0] * len(group)
-        if term.shift is not None:
-            shift = torch.stack([each.term.shift for each in group if each.term.shift is not None])
-            squares = shift.square().sum(1).tolist()
+        starts = [client.ahead.lead.start for client in group if client.ahead]
+        shift = due = _stacked([client.term.shift for client in group])
+        squares = [0.0] * len(group) if due is None else due.square().sum(1).tolist()
+        if starts:
+            shift = _stacked([client.applied.shift for client in group])
+        origin = torch.stack(starts) if starts else self._published[None, : layout.nbytes]
+        self._data[rows, : layout.nbytes] = origin
         if term.proximal:
-            anchoring = layout.parameter_vector(self._published) * -term.proximal
+            anchoring = torch.stack([*map(layout.parameter_vector, origin)]) * -term.proximal
             shift = anchoring.expand(len(group), -1) if shift is None else shift.add_(anchoring)
-        self._data[rows, : layout.nbytes] = self._published[: layout.nbytes]
         weights = self._weights[rows]
         factors = [wild.get(index, 1.0) for index in indices] if wild else None
         work = GroupRound(
@@ -241,11 +286,20 @@ class Cohort:
             self._batches.draw(indices, steps),
             shift,
             term.proximal,
-            torch.empty_like(weights) if term.wants_mean_gradient else None,
+            torch.empty_like(weights) if group[0].term.wants_mean_gradient else None,
             {steps // 2: weights.new_tensor(factors)} if factors else {},
         )
         return work, squares
 
 
-def _form_of_term(client: _Client) -> tuple[bool, float, bool]:
-    return client.term.shift is None, client.term.proximal, client.term.wants_mean_gradient
+def _stacked(shifts: Sequence[Tensor | None]) -> Tensor | None:
+    found = [each for each in shifts if each is not None]
+    return torch.stack(found) if found else None
+
+
+def _form_of_term(client: _Client) -> list[object]:
+    terms = client.term, client.applied
+    return [
+        not client.ahead,
+        *((t.shift is None, t.proximal, t.wants_mean_gradient) for t in terms),
+    ]

@@ -37,7 +37,7 @@ MODELLED = {
     *AlgorithmSettings.model_fields,
     *EvaluationSettings.model_fields,
     *("clients", "min_clients", "required", "clients_per_round", "weighting", "max_weight"),
-    *("rounds", "local_steps", "local_epochs", "round_seconds", "seed", "private"),
+    *("rounds", "local_steps", "local_epochs", "round_seconds", "overlap", "seed", "private"),
 }
 Budgets = Privacy | Sequence[Privacy | None] | None
 
@@ -169,9 +169,10 @@ class Simulation:
                     raise RunFailedError(reason_of(machine))
 
     def _collect(self, names: list[str], wild: Mapping[int, float]) -> dict[str, Update]:
-        starts = {self._indices[name]: self._learner.start_for(name) for name in names}
+        resting = self._machine.resting_next()
+        starts = {self._indices[name]: self._learner.start_for(name, resting) for name in names}
         updates, began, cost = {}, self._now, self.result.round_cost
-        for name, seconds, update in self._cohort.train(starts, wild, cost):
+        for name, seconds, update in self._cohort.train(starts, wild, began, cost):
             arrival = began + seconds + cost
             self._now = max(self._now, arrival)
             if isinstance(update, BadUpdateError):
@@ -250,10 +251,10 @@ def simulate(
 ) -> Result:
     """Train `problem` under the coordinator's `settings`, such as `algorithm` and `local_steps`.
 
-    Time is counted in steps, and a round costs `round_cost` of them on top of its own. The run ends
-    after `rounds`, by `stop_at` or `patience`, or once `time_limit` has passed. One that blows up
-    returns its `failure`. Without `batched`, clients train one at a time. `privacy` is every
-    client's, or a list with one or None for each.
+    Time is counted in steps, and a round costs `round_cost` of them on top of its own, or under
+    `overlap` beside the next round's. The run ends after `rounds`, by `stop_at` or `patience`, or
+    once `time_limit` has passed. One that blows up returns its `failure`. Without `batched`,
+    clients train one at a time. `privacy` is every client's, or a list with one or None for each.
     """
     run = Simulation(problem, round_cost=round_cost, batched=batched, privacy=privacy, **settings)
     for _ in range(run.settings.rounds):

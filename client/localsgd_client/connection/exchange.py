@@ -1,6 +1,7 @@
 """A site's dealings with the coordinator: it drives the chain of stages from the link."""
 
 import logging
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.connection.link import Link, Patience
-from localsgd_client.connection.outgoing import Outgoing
+from localsgd_client.connection.outgoing import Outgoing, copy_of
 from localsgd_client.connection.overseer import Overseer
 from localsgd_client.connection.replica import Replica
 from localsgd_client.model.weights import Source
@@ -19,9 +20,10 @@ from localsgd_client.secure.keyring import Keyring, Store
 from localsgd_client.secure.masker import Masker
 from localsgd_common.errors import ProtocolError
 from localsgd_common.model.framing import Framings
-from localsgd_common.model.layout import allocate
+from localsgd_common.model.layout import allocate, bytes_of
 from localsgd_common.update.chain import Chain
 from localsgd_common.update.codecs import make_codec
+from localsgd_common.update.overlap import follow, plan_ahead
 from localsgd_common.update.stage import Draft
 from localsgd_protos import training_pb2 as pb
 from localsgd_protos.secure_pb2 import SumRequest
@@ -48,6 +50,10 @@ class Order:
     """There is a shift, which `take_shift` gives."""
     wants_mean_gradient: bool = False
     """`send_update` needs the mean of the round's gradients, without the added term."""
+    is_done: bool = False
+    """The round's steps were taken ahead, and count."""
+    ahead: pb.Plan | None = None
+    """Under `overlap`, the plan of the steps to take as soon as the update has been sent."""
 
 
 class Bystander:
@@ -92,7 +98,8 @@ class Bystander:
     def send_update(self, mean_gradient: Tensor | None) -> None:
         """Send `report` with the captured weights.
 
-        `mean_gradient` is overwritten, and must then be left alone until the next order.
+        `mean_gradient` is overwritten, and must then be left alone until the next order. So must
+        the weights, unless the order has a plan `ahead`, under which both are copied.
         """
 
     def send_report(self) -> None:
@@ -116,6 +123,13 @@ class Exchange(Bystander):
         self._link = Link(endpoint, patience, self._overseer)
         self._shift: Tensor | None = None
         self._plan = pb.Plan()
+        self._diverged = self._wants_mean_gradient = self._goes_on = False
+        self._ahead: pb.Plan | None = None
+        """The plan of the steps that follow the last update, while they may be of use."""
+        self._sent: Tensor | None = None
+        """That update's weights."""
+        self._kept_waiting: float | None = None
+        """If the last order's steps were taken ahead, how long they went on after it came."""
 
     @property
     def transfer(self) -> tuple[str, int, int] | None:
@@ -126,7 +140,14 @@ class Exchange(Bystander):
         return self._replica.displaced
 
     def is_interrupted(self) -> bool:
-        return self._link.interrupted
+        if self._ahead is None:
+            return self._link.interrupted
+        start = self._link.offered
+        return (
+            self._link.has_ended
+            or self._diverged
+            or not (start is None or follow(self._ahead, start))
+        )
 
     def welcome(self) -> pb.Welcome:
         welcome = self._link.receive()
@@ -153,26 +174,23 @@ class Exchange(Bystander):
         self._overseer.note_join(join, private)
         self._link.join(join, self._replica)
 
-    def next_order(self) -> Order:
-        """Wait until there is a model to take, or the run has finished."""
-        diverged = False
+    def next_order(self, is_ahead: bool = False) -> Order:
+        """Wait until there is a model to take, or the run has finished.
+
+        A site that `is_ahead` has taken all the steps of the last order's plan `ahead`.
+        """
         while True:
             match self._link.receive():
-                case pb.Rejected() as rejected:
-                    round, reason = self._plan.round, rejected.reason
-                    logger.warning("round %d left out our update: %s", round, reason)
-                    self._chain.reject()
-                    diverged |= rejected.diverged
                 case pb.Start() as start if start.plan.task == pb.Plan.SEND_WEIGHTS:
                     self._send_weights(start)
                 case pb.Start() as start:
-                    return self._begin(start, diverged)
-                case SumRequest() as step:
-                    self._take_step(step)
+                    return self._begin(start, is_ahead)
                 case pb.End() as end:
                     if end.incomplete:
                         logger.warning("the run is incomplete: %s", end.reason)
                     return Order(None, _best_round(end))
+                case pb.Rejected() | SumRequest() as aside:
+                    self._attend_to(aside)
 
     def take_shift(self) -> Tensor:
         shift, self._shift = self._shift, None
@@ -183,8 +201,20 @@ class Exchange(Bystander):
         self._weights.capture()
 
     def send_update(self, mean_gradient: Tensor | None) -> None:
-        draft = self._chain.send(self._weights.parts, mean_gradient)
-        self._answer(draft)
+        gradient = mean_gradient if self._wants_mean_gradient else None
+        if self._kept_waiting is not None:
+            self.report.overlapped_seconds = max(
+                0, self.report.compute_seconds - self._kept_waiting
+            )
+        self._ahead = plan_ahead(self._plan) if self._goes_on else None
+        if self._ahead is None:
+            self._answer(self._chain.send(self._weights.parts, gradient))
+            return
+        self._sent = copy_of(self._weights)
+        sent, gradient = bytes_of(self._sent), None if gradient is None else gradient.clone()
+        self._link.keep_model()
+        self._answer(self._chain.send(lambda start, stop: [sent[start:stop]], gradient))
+        self._link.attend_meanwhile(self._attend_to)
 
     def send_report(self) -> None:
         self._answer(None)
@@ -208,6 +238,14 @@ class Exchange(Bystander):
             self._overseer.clear(self.report, draft.framing.nbytes if draft else 0)
             self._link.answer(self.report, Outgoing.of(draft) if draft else None)
 
+    def _attend_to(self, news: pb.Rejected | SumRequest) -> None:
+        if isinstance(news, SumRequest):
+            self._take_step(news)
+            return
+        logger.warning("round %d left out our update: %s", self._plan.round, news.reason)
+        self._chain.reject()
+        self._diverged |= news.diverged
+
     def _take_step(self, step: SumRequest) -> None:
         if self._masker is None:
             raise ProtocolError("the coordinator began a secure sum in a run without them")
@@ -227,12 +265,20 @@ class Exchange(Bystander):
         outgoing = Outgoing(framing, lambda chunk: weights.parts(chunk.start, chunk.stop))
         self._link.answer(pb.Report(ticket=start.ticket), outgoing)
 
-    def _begin(self, start: pb.Start, diverged: bool) -> Order:
+    def _begin(self, start: pb.Start, is_ahead: bool) -> Order:
+        trains, diverged, self._diverged = start.plan.task == pb.Plan.TRAIN, self._diverged, False
+        is_done = is_ahead and self._ahead is not None and follow(self._ahead, start)
+        self._ahead = self._ahead if is_done and not trains else None
+        self._kept_waiting = time.monotonic() - self._replica.completed_at if is_done else None
         self._plan, followed = start.plan, self._overseer.check_plan(start.plan)
+        ahead = plan_ahead(start.plan) if trains else None
+        ahead = ahead and self._overseer.allow_ahead(ahead)
+        self._goes_on = ahead is not None
         if self._masker:
             self._masker.let_go()
         self.report = pb.Report(ticket=start.ticket, download_seconds=self._replica.seconds)
-        term = self._chain.begin(start, self._replica.data, self.report, self._pull)
+        term = self._chain.begin(start, self._replica.data, self.report, self._pull, is_done)
+        self._sent, self._wants_mean_gradient = None, term.wants_mean_gradient
         shift = self._shift = term.shift
         if shift is not None:
             self.report.correction_norm_squared = shift.dot(shift).item()
@@ -243,11 +289,16 @@ class Exchange(Bystander):
             diverged,
             term.proximal,
             shift is not None,
-            term.wants_mean_gradient,
+            # Whether the next round wants it is known only after its steps.
+            term.wants_mean_gradient or bool(ahead and self._replica.framings.sections),
+            is_done,
+            ahead,
         )
 
     def _pull(self) -> Tensor:
         target = self._weights.layout.parameter_vector(self._replica.data)
+        if self._sent is not None:
+            return target - self._weights.layout.parameter_vector(self._sent)
         return self._weights.parameter_vector().neg_().add_(target)
 
 

@@ -21,12 +21,12 @@ from localsgd_client.connection.endpoint import Endpoint, RunOverError
 from localsgd_client.connection.lanes import Call
 from localsgd_client.connection.outgoing import Outgoing
 from localsgd_client.connection.overseer import Overseer
+from localsgd_client.connection.phases import StreamPhase
 from localsgd_client.connection.protocol import (
     DamagedChunkError,
     Frames,
     News,
     SiteProtocol,
-    StreamPhase,
 )
 from localsgd_client.connection.replica import Replica
 from localsgd_client.oversight.log import noting_refusals
@@ -88,6 +88,7 @@ class Link:
         """Wakes the trainer when the protocol has news."""
         self._cancel: Callable[[], object] = lambda: None
         self._closing = threading.Event()
+        self._attendant: threading.Thread | None = None
         self._has_joined = False
         self._standstills = StandstillLog()
         self._thread = threading.Thread(target=self._keep_connected, name="localsgd", daemon=True)
@@ -98,6 +99,15 @@ class Link:
     def interrupted(self) -> bool:
         """Whether the round under way no longer matters, and `receive` will say what follows."""
         return self._protocol.interrupted
+
+    @property
+    def offered(self) -> pb.Start | None:
+        """The Start that waits for the trainer, if one does."""
+        return self._protocol.offered
+
+    @property
+    def has_ended(self) -> bool:
+        return self._protocol.stream is StreamPhase.CLOSED
 
     @property
     def holds_update(self) -> bool:
@@ -111,12 +121,26 @@ class Link:
 
     def receive(self) -> News:
         """Wait for what the coordinator has to say next. Raise if the link has failed."""
+        while self._attendant and self._attendant.is_alive():
+            self._attendant.join(WAIT_SECONDS)
         while True:
             with self._lock:
                 if (news := self._protocol.take()) is not None:
                     return news
             with suppress(queue.Empty):
                 self._bell.get(timeout=WAIT_SECONDS)
+
+    def keep_model(self) -> None:
+        """Have the next download set the model aside, as the trainer may still go back to it."""
+        self._protocol.keeps_model = True
+
+    def attend_meanwhile(self, attend: Callable[[Any], None]) -> None:
+        """Pass all news up to the next Start to `attend`, in a thread. `receive` waits for that.
+
+        So a secure sum waits for no step of the trainer's, however long.
+        """
+        self._attendant = threading.Thread(target=self._attend, args=[attend], daemon=True)
+        self._attendant.start()
 
     def join(self, join: pb.Join, replica: Replica) -> None:
         """Enter the run. Each global model arrives in `replica`."""
@@ -148,6 +172,21 @@ class Link:
     def _send(self, frames: Frames) -> None:
         if frames:
             self._outbox.put(frames)
+
+    def _attend(self, attend: Callable[[Any], None]) -> None:
+        try:
+            while True:
+                with self._lock:
+                    if self.offered or self.has_ended:
+                        return
+                    news = self._protocol.take()
+                if news is not None:
+                    attend(news)
+                    continue
+                with suppress(queue.Empty):
+                    self._bell.get(timeout=WAIT_SECONDS)
+        except Exception as error:
+            self._conclude(error)
 
     # The link's thread
 
@@ -181,13 +220,13 @@ class Link:
             for frame in call:
                 self._read(frame)
                 # After leaving, the stream stays until the coordinator has read the farewell.
-                if self._is_out() and not self._closing.is_set():
+                if self.has_ended and not self._closing.is_set():
                     return
             raise CallBrokenError("it closed the stream")
         except DamagedChunkError as error:
             raise CallBrokenError(error) from None
         except (grpc.RpcError, CallBrokenError):
-            if not self._is_out():
+            if not self.has_ended:
                 raise
         finally:
             with self._lock:
@@ -197,9 +236,6 @@ class Link:
             self._dialer.patience = self._patience
             if protocol.has_final_model:
                 self._dialer.patience = replace(self._patience, reconnect=FINAL_PATIENCE_SECONDS)
-
-    def _is_out(self) -> bool:
-        return self._protocol.stream is StreamPhase.CLOSED
 
     def _read(self, frame: bytes) -> None:
         protocol, self._dialer.heard = self._protocol, True

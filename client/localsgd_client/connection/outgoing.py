@@ -3,9 +3,22 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from torch import Tensor
+
+from localsgd_client.model.weights import Source
 from localsgd_common.model.framing import Chunk, Framing
-from localsgd_common.model.layout import bytes_of, padded
+from localsgd_common.model.layout import allocate, bytes_of, padded
 from localsgd_common.update.stage import Draft
+
+
+def copy_of(weights: Source) -> Tensor:
+    """Return the bytes of weights that have been captured, so that training can go on."""
+    data = allocate(weights.layout.nbytes)
+    room, position = bytes_of(data), 0
+    for part in weights.parts(0, len(data)):
+        room[position : position + len(part)] = part
+        position += len(part)
+    return data
 
 
 @dataclass(frozen=True)

@@ -58,11 +58,14 @@ class Overseer:
                 if self._has_trained and self._least_steps:
                     raise PolicyError.because("lets no weights leave in the middle of a round")
                 return plan
-            assert self._run
-            for policy in self._policies:
-                policy.check_config(plan.config)
-            self._require_approved((plan.config or "{}") == self._run.config)
-            return self._check_training(plan, self._run) if plan.task == pb.Plan.TRAIN else plan
+            return self._check_terms(plan)
+
+    def allow_ahead(self, plan: pb.Plan) -> pb.Plan | None:
+        """Do the same for a round that is only announced. If it would be refused, return None."""
+        try:
+            return self._check_terms(plan)
+        except PolicyError:
+            return None
 
     def clear(self, report: pb.Report, nbytes: int, *, is_masked: bool = False) -> None:
         """Pass an answer to the last plan. With `nbytes` it carries an update or weights."""
@@ -84,6 +87,13 @@ class Overseer:
     def note(self, event: str, **fields: object) -> None:
         if self._log:
             self._log.add(event, **fields)
+
+    def _check_terms(self, plan: pb.Plan) -> pb.Plan:
+        assert self._run
+        for policy in self._policies:
+            policy.check_config(plan.config)
+        self._require_approved((plan.config or "{}") == self._run.config)
+        return self._check_training(plan, self._run) if plan.task == pb.Plan.TRAIN else plan
 
     def _check_training(self, plan: pb.Plan, run: pb.Welcome) -> pb.Plan:
         self._has_trained = True

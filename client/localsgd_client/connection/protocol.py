@@ -14,7 +14,7 @@ A Start brings a model, but that model is not yet on the coordinator's disk; `go
 Only then is the request offered to the trainer, and only then is the previous answer dropped,
 because a coordinator that crashes in between will want that answer again. Work that is unfinished
 when a Start arrives is abandoned at once, since the download overwrites the model that it began
-from.
+from. Under `overlap` the trainer steps on after its answer, and takes the Start when it is ready.
 
 The steps of a secure sum belong to the stream, since the coordinator repeats the open one on the
 next. A masked update is made from the weights and the global model as it is sent, so a Start ends
@@ -28,10 +28,15 @@ An event that a table does not list raises ProtocolError.
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from enum import Enum
-from typing import TypeVar
 
 from localsgd_client.connection.outgoing import Outgoing
+from localsgd_client.connection.phases import (
+    STREAM_TRANSITIONS,
+    WORK_TRANSITIONS,
+    StreamPhase,
+    WorkPhase,
+    after,
+)
 from localsgd_client.connection.replica import Replica
 from localsgd_common import wire
 from localsgd_common.errors import AccessError, Error, ModelError, ProtocolError, RunFailedError
@@ -41,82 +46,6 @@ from localsgd_protos.secure_pb2 import SumRequest
 Frames = Iterable[bytes]
 News = pb.Welcome | pb.Start | pb.Rejected | pb.End | SumRequest
 
-
-class StreamPhase(Enum):
-    """The phase of the connection."""
-
-    DOWN = "not connected"
-    GREETING = "waiting for a welcome"
-    WELCOMED = "preparing its model"
-    JOINING = "waiting to be let in"
-    JOINED = "in the run"
-    DOWNLOADING = "downloading a model"
-    CLOSED = "out of the run"
-
-
-class WorkPhase(Enum):
-    """The phase of the last request."""
-
-    IDLE = "without a request"
-    OFFERED = "about to take a request"
-    WORKING = "working on a request"
-    HELD = "holding an answer"
-    SENT = "waiting after its answer"
-
-
-def _staying(phase: StreamPhase, *events: str) -> dict[str, StreamPhase]:
-    return dict.fromkeys(events, phase)
-
-
-_ENDINGS = {"lose": StreamPhase.DOWN, "end": StreamPhase.CLOSED}
-_REPLIES = ("wanted", "rejected", "sum")
-_ASIDES = ("heartbeat", "ping", "waiting")
-STREAM_TRANSITIONS: dict[StreamPhase, dict[str, StreamPhase]] = {
-    StreamPhase.DOWN: {"connect": StreamPhase.GREETING},
-    StreamPhase.GREETING: {"welcome": StreamPhase.WELCOMED, **_ENDINGS},
-    StreamPhase.WELCOMED: {"join": StreamPhase.JOINING, **_ENDINGS},
-    StreamPhase.JOINING: {
-        "joined": StreamPhase.JOINED,
-        **_staying(StreamPhase.JOINING, *_ASIDES),
-        **_ENDINGS,
-    },
-    StreamPhase.JOINED: {
-        "start": StreamPhase.DOWNLOADING,
-        **_staying(StreamPhase.JOINED, *_REPLIES, *_ASIDES),
-        **_ENDINGS,
-    },
-    StreamPhase.DOWNLOADING: {
-        "go": StreamPhase.JOINED,
-        **_staying(StreamPhase.DOWNLOADING, "start", "chunk", *_REPLIES, *_ASIDES),
-        **_ENDINGS,
-    },
-    StreamPhase.CLOSED: {},
-}
-WORK_TRANSITIONS: dict[WorkPhase, dict[str, WorkPhase]] = {
-    # An answer that comes while IDLE or OFFERED is to a request that was abandoned.
-    WorkPhase.IDLE: {"start": WorkPhase.IDLE, "go": WorkPhase.OFFERED, "answer": WorkPhase.IDLE},
-    WorkPhase.OFFERED: {
-        "start": WorkPhase.IDLE,
-        "take": WorkPhase.WORKING,
-        "answer": WorkPhase.OFFERED,
-    },
-    WorkPhase.WORKING: {"start": WorkPhase.IDLE, "answer": WorkPhase.HELD},
-    WorkPhase.HELD: {
-        "start": WorkPhase.HELD,
-        "go": WorkPhase.OFFERED,
-        "rejected": WorkPhase.IDLE,
-        "send": WorkPhase.SENT,
-    },
-    WorkPhase.SENT: {
-        "start": WorkPhase.SENT,
-        "go": WorkPhase.OFFERED,
-        "rejected": WorkPhase.IDLE,
-        "send": WorkPhase.SENT,
-        "lose": WorkPhase.HELD,
-    },
-}
-
-Phase = TypeVar("Phase", StreamPhase, WorkPhase)
 
 _REFUSALS: dict[int, type[Error]] = {
     pb.End.MODEL_REFUSED: ModelError,
@@ -150,6 +79,10 @@ class SiteProtocol:
         self.has_final_model = False
         self.holds_update = False
         """The weights and the global model are still those of the last answer."""
+        self.keeps_model = False
+        """The trainer steps on after its answer, so the next download sets the model aside."""
+        self.offered: pb.Start | None = None
+        """The Start among the news."""
         self.waiting = ""
         """Why the run stands still, in the coordinator's words; empty once it moves again."""
         self.check_run: Callable[[pb.Welcome], None] = lambda _: None
@@ -249,7 +182,7 @@ class SiteProtocol:
         if isinstance(news, pb.Start):
             assert self._replica
             self._move_work("take")
-            self._replica.displaced = None
+            self._replica.displaced, self.offered, self.keeps_model = None, None, False
             self.interrupted = self._outcome is not None
         return news
 
@@ -328,8 +261,9 @@ class SiteProtocol:
         assert self._replica
         if self.work is WorkPhase.OFFERED:
             self._news = deque(each for each in self._news if not isinstance(each, pb.Start))
+            self.offered = None
         self._step, self._reply, self.holds_update = None, None, False
-        if self.work is WorkPhase.WORKING:
+        if self.work is WorkPhase.WORKING or (self.keeps_model and self._replica.displaced is None):
             self._replica.set_aside()
         self._move_work("start")
         # If a model was called final, a further request means that it may not be.
@@ -344,6 +278,7 @@ class SiteProtocol:
         self._ticket, self._answer, self.waiting = start.ticket, None, ""
         self.has_final_model = start.plan.task == pb.Plan.FINISH
         self._news.append(start)
+        self.offered = start
 
     def _end(self, end: pb.End) -> None:
         if end.cause in _REFUSALS:
@@ -396,14 +331,7 @@ class SiteProtocol:
             self._uploaded = None
 
     def _move_stream(self, event: str) -> None:
-        self.stream = _after(event, self.stream, STREAM_TRANSITIONS)
+        self.stream = after(event, self.stream, STREAM_TRANSITIONS)
 
     def _move_work(self, event: str) -> None:
-        self.work = _after(event, self.work, WORK_TRANSITIONS)
-
-
-def _after(event: str, phase: Phase, transitions: dict[Phase, dict[str, Phase]]) -> Phase:
-    try:
-        return transitions[phase][event]
-    except KeyError:
-        raise ProtocolError(f"`{event}` came out of turn, with the site {phase.value}") from None
+        self.work = after(event, self.work, WORK_TRANSITIONS)

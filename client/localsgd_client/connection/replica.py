@@ -23,6 +23,7 @@ class Replica:
         """The model that the site is working from, if a download has taken its place in `data`."""
         self.seconds = 0.0
         """How long the last download took."""
+        self.completed_at = 0.0
         self._bytes = bytes_of(self.data)
         self._patch = allocate(framings.change(framings.sections).nbytes if framings.codec else 0)
         self._start: pb.Start | None = None
@@ -93,6 +94,7 @@ class Replica:
             raise ProtocolError("the coordinator said go before the model was whole")
         self._apply()
         self.version, self._start, self._framing = start.version, None, None
+        self.completed_at = time.monotonic()
         return start
 
     def _expect_patch(self) -> None:

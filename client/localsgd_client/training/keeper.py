@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from localsgd_client.connection.exchange import Exchange, Order
 from localsgd_client.model.weights import Weights
 from localsgd_client.oversight.log import UntrainedError
+from localsgd_client.training.ahead import Ahead
 from localsgd_client.training.batch_norm import BatchNorms
 from localsgd_client.training.best import BestModel, Copy
 from localsgd_client.training.local_state import LocalState
@@ -35,6 +36,7 @@ class Keeper:
         self.file = StateFile(site.state_dir, run_id, name)
         self._site, self._weights, self._name = site, weights, name
         self._local = LocalState(optimizers, weights.private)
+        self.ahead = Ahead(weights, optimizers, self._local)
         self._best = BestModel()
         self.batch_norms = BatchNorms(site.model, weights.private)
         self._packages = {type(each).__module__.partition(".")[0] for each in optimizers} - {
@@ -100,6 +102,7 @@ class Keeper:
         round, is_fresh = plan.round - 1, self._rollbacks is None
         went_back = not is_fresh and plan.rollbacks != self._rollbacks
         self._rollbacks = plan.rollbacks
+        self.ahead.rewind()
         if went_back or order.diverged:
             self._local.roll_back(round if went_back else plan.sound_round)
         else:

@@ -36,11 +36,15 @@ class LocalState:
 
     def mark(self, round: int = 0, sound_round: int = 0) -> None:
         """Remember the private tensors as those of `round`, and forget those no longer needed."""
-        self._trained.update(name for name, entry in self._private.items() if not entry.frozen)
         earlier = [each for each in self._marks if each < round]
         kept = {*earlier[-1:], *_nearest(earlier, sound_round)}
         self._marks = {each: self._marks[each] for each in sorted(kept)}
-        self._marks[round] = {
+        self._marks[round] = self.copy_private()
+
+    def copy_private(self) -> Values:
+        """Return the private tensors that training has changed, as they are now."""
+        self._trained.update(name for name, entry in self._private.items() if not entry.frozen)
+        return {
             name: self._private[name].tensor.detach().to("cpu", copy=True) for name in self._trained
         }
 

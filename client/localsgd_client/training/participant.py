@@ -68,6 +68,8 @@ class Participant:
         self.exchange = Bystander()
         self.bookmark = Bookmark()
         self._ranks = ranks
+        self._order = Order(None)
+        self._shift: torch.Tensor | None = None
         self._sums_gradients = False
         self._log_is_spoiled = False
         self._viewers = Viewers(site, ranks, self._load_global_model, lambda: self.training)
@@ -251,16 +253,18 @@ class Participant:
 
     def _make(self, move: Move) -> None:
         if move is Move.SEND:
-            self._send()
-            self._await_round()
+            self.before_send()
+            self.keeper.batch_norms.end()
+            self.schedule.stop_clock()
+            if self.keeper.ahead.set_aside() or not self._send():
+                self._await_round()
         elif move is Move.ABANDON:
             self.log.take()
             self.keeper.batch_norms.release()
             self._await_round()
 
-    def _send(self) -> None:
-        self.before_send()
-        self.keeper.batch_norms.end()
+    def _send(self) -> bool:
+        """Send the round's update. Return whether the site has gone on with the next round."""
         self._spread.collect_weights()
         logged = self._ranks.each(self._capture)
         report, steps = self.exchange.report, self.steps
@@ -269,10 +273,21 @@ class Participant:
         report.idle.extend(idle_places(trained, weights.parameters(), weights.layout, self._data))
         self._spread.pool(report, self.optimizers)
         report.metrics.extend(mean_of(logged))
-        report.compute_seconds = self.schedule.seconds
+        report.compute_seconds = self.schedule.took
         self.protection.clear_to_send(report)
         mean = self._spread.collect_vector(steps.mean_gradient()) if self._sums_gradients else None
+        plan, ahead = self._order.ahead, self.keeper.ahead
+        if plan:
+            ahead.prepare(plan, self._data)
         self.exchange.send_update(mean)
+        counted_steps = self.schedule.counted_steps + report.steps
+        if not plan or self.protection.begin_round(plan, counted_steps):
+            ahead.drop()
+            return False
+        self._begin_steps(plan, counted_steps, ahead.begin())
+        self.keeper.batch_norms.take_model(plan, diverged=False)
+        self.keeper.batch_norms.begin()
+        return True
 
     def _capture(self) -> dict[str, float]:
         self.exchange.capture()
@@ -282,7 +297,8 @@ class Participant:
         """Block until there are steps to take, the run has finished, or a callback has left it."""
         while self.training:
             self.protection.flush()  # The steps of an abandoned round live on in the optimizer.
-            order = self._lead(Exchange.next_order)
+            is_ahead = self.keeper.ahead.is_waiting
+            order = self._order = self._lead(partial(Exchange.next_order, is_ahead=is_ahead))
             self.best_round = order.best_round
             if order.plan is None:
                 self._stop_training()
@@ -290,12 +306,17 @@ class Participant:
                 if self._ranks.leads:
                     self.keeper.finish()
                 return
-            self._merge(order.plan, order)
-            if order.plan.task == pb.Plan.TRAIN:
+            self._take_model(order.plan, order)
+            if order.plan.task != pb.Plan.TRAIN:
+                self.protection.clear_to_send(self.exchange.report)
+                self.exchange.send_report()
+            elif not order.is_done:
                 self._require_budget(order.plan, order.counted_steps)
                 return
-            self.protection.clear_to_send(self.exchange.report)
-            self.exchange.send_report()
+            elif self.training:
+                self.keeper.ahead.merge(self._data)
+                if self._send():
+                    return
 
     def _require_budget(self, plan: pb.Plan, counted_steps: int) -> None:
         """Leave the run, and say why, if the site's privacy budget cannot pay for this round."""
@@ -309,32 +330,42 @@ class Participant:
         logger.warning("leaving before round %d: %s", plan.round, error)
         self.leave()
 
-    def _merge(self, plan: pb.Plan, order: Order) -> None:
+    def _take_model(self, plan: pb.Plan, order: Order) -> None:
         """Take the global model, show it to the user's functions, and get ready to step."""
         model_bytes = self._data[: self._weights.layout.nbytes]
         self._spread.share_model(self._model, self._data)
         with masters_following(self.optimizers, has_stepped=self.steps.taken > 0):
             self._weights.load(self._data)
             self._log_is_spoiled |= self.keeper.take_model(plan, order, model_bytes)
-        self._sums_gradients = order.wants_mean_gradient and self._spread.contributes
-        self.schedule.begin(plan, order.counted_steps)
-        self.steps.begin(self._term_vector(order), order.proximal, self._sums_gradients)
+        self._shift = None
+        if order.shifted:
+            self._shift = self._spread.share_vector(self.exchange.take_shift())
+        if order.is_done:
+            self.schedule.confirm(plan, order.counted_steps)
+        else:
+            if self.keeper.ahead.is_waiting:
+                self.log.take()
+            self.keeper.ahead.drop()
+            self._begin_steps(plan, order.counted_steps, self._data)
         self.bookmark.write()
         if self.keeper.has_something_to_write:
             state = collect_state(self.keeper.state(), self._spread, self.optimizers)
             self._lead(partial(self.keeper.write, state))
         self._viewers.show(plan, self.exchange.report)
-        if self.training:  # A callback may have left the run.
+        if self.training and not order.is_done:  # A callback may have left the run.
             self.keeper.batch_norms.begin()
         self.schedule.start_clock()
 
-    def _term_vector(self, order: Order) -> torch.Tensor | None:
-        """Return the shift, or under a proximal pull the anchor, into which any shift is folded."""
-        shift = self._spread.share_vector(self.exchange.take_shift()) if order.shifted else None
-        if not order.proximal:
-            return shift
-        anchor = self._weights.layout.parameter_vector(self._data)
-        return anchor if shift is None else anchor.sub(shift, alpha=1 / order.proximal)
+    def _begin_steps(self, plan: pb.Plan, counted_steps: int, start: torch.Tensor) -> None:
+        """Count a round's steps from the weights `start`, and give them the last order's term."""
+        order, vector = self._order, self._shift
+        self._shift = vector if order.ahead else None  # Only the steps ahead need it again.
+        if order.proximal:  # The vector is then an anchor, into which any shift is folded.
+            anchor = self._weights.layout.parameter_vector(start)
+            vector = anchor if vector is None else anchor.sub(vector, alpha=1 / order.proximal)
+        self._sums_gradients = order.wants_mean_gradient and self._spread.contributes
+        self.schedule.begin(plan, counted_steps)
+        self.steps.begin(vector, order.proximal, self._sums_gradients)
 
     def _load_global_model(self) -> None:
         self._weights.load(self._data)

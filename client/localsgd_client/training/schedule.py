@@ -36,6 +36,8 @@ class Schedule:
         """The passes over its data that this site is known to have made."""
         self.least_steps = 1
         """A timed round lasts until it has this many."""
+        self.took = 0.0
+        """The seconds that the last whole round's steps took."""
         self._bookmark = bookmark
         self._steps = steps
         self._ranks = ranks
@@ -47,6 +49,11 @@ class Schedule:
         step, epoch = self.steps_before + self._steps.settle(), self.epoch
         self._take_up(plan, counted_steps)
         self.jumps += self.steps_before != step or (self.counts_passes and self.epoch != epoch)
+
+    def confirm(self, plan: pb.Plan, counted_steps: int) -> None:
+        """Take the coordinator's plan for a round whose steps were taken ahead."""
+        self.plan, self.counted_steps = plan, counted_steps
+        self.recount()
 
     def _take_up(self, plan: pb.Plan, counted_steps: int) -> None:
         self.plan = plan
@@ -71,6 +78,9 @@ class Schedule:
 
     def start_clock(self) -> None:
         self._began = time.monotonic()
+
+    def stop_clock(self) -> None:
+        self.took = self.seconds
 
     @property
     def seconds(self) -> float:

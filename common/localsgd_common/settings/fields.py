@@ -90,6 +90,8 @@ class RoundSettings(_Group):
     """Make a round this many passes over each site's own loader, in place of H."""
     round_seconds: Positive | None = None
     """Let each client step for this long, in place of a fixed H."""
+    overlap: bool = False
+    """Let sites take the next round's steps while their updates travel."""
     config: dict[str, JsonValue] = {}
     """Plain values for the sites' own code, as in `--config lr=3e-4`."""
     seed: Annotated[int, Field(ge=0, lt=2**63), FIXED] = 0

@@ -34,12 +34,24 @@ class Chain:
         self._holds_update = False
         """The site's model is still the one that it last sent."""
         self._briefing: Briefing | None = None
+        self._shift: Tensor | None = None
+        """Under `overlap`, the last round's, with which the site has stepped ahead."""
+        self._excess: Tensor | None = None
+        """How far that exceeds the shift that is due."""
         self._make_stages()
 
     def begin(
-        self, start: pb.Start, snapshot: Tensor, report: pb.Report, pull: Callable[[], Tensor]
+        self,
+        start: pb.Start,
+        snapshot: Tensor,
+        report: pb.Report,
+        pull: Callable[[], Tensor],
+        ahead: bool = False,
     ) -> Term:
-        """Settle the last update, before `snapshot` is loaded. The arguments are a `Briefing`'s."""
+        """Settle the last update, before `snapshot` is loaded. The arguments are a `Briefing`'s.
+
+        A site that is `ahead` has already taken the round's steps, with the last round's term.
+        """
         plan = start.plan
         if plan.rollbacks != self._rollbacks:
             # All that the stages have learnt may come from the rounds that were undone.
@@ -56,7 +68,11 @@ class Chain:
         self._briefing, term = briefing, _NO_TERM
         for stage in self._stages:
             term = stage.begin(briefing, term)
-        return term if plan.task == pb.Plan.TRAIN else _NO_TERM
+        if plan.task != pb.Plan.TRAIN:
+            return _NO_TERM
+        applied, self._shift = self._shift, term.shift if plan.HasField("next") else None
+        self._excess = _difference(applied, term.shift) if ahead else None
+        return term
 
     def send(
         self, read: Callable[[int, int], list[memoryview]], mean_gradient: Tensor | None
@@ -64,6 +80,11 @@ class Chain:
         """Return the update of the round that has begun. The arguments are a `Draft`'s."""
         assert self._briefing is not None
         plan, snapshot = self._briefing.start.plan, self._briefing.snapshot
+        if mean_gradient is not None and self._excess is not None:
+            # This gradient would have taken the same steps under the shift that is due. So a
+            # control variate still tells no more than the update, which secure sums rely on.
+            mean_gradient += self._excess
+        self._excess = None
         draft = Draft(self._framings.change(plan.sections), snapshot, read, mean_gradient, {})
         for stage in self._stages:
             stage.send(draft)
@@ -102,3 +123,10 @@ class Chain:
         """A correction's state lasts only as long as every plan names it."""
         self._correction = name
         self._stages[0] = find(Correction, name or Correction.name)(self._framings)
+
+
+def _difference(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Subtract vectors, of which None is zero."""
+    if second is None:
+        return first
+    return -second if first is None else first - second

@@ -1,11 +1,14 @@
 """A sentence for the operator when communication or drift dominates a round."""
 
 from localsgd_common.settings import Settings
+from localsgd_common.settings.choice import choose_algorithm
 from localsgd_common.status import RoundRecord
 from localsgd_server.learning.diagnostics import DRIFT_DOMINATES, cancellation, round_cost
 
 # The first rounds include start-up costs, and corrections need a few to take hold.
 WARM_UP_ROUNDS = 3
+# An overlapped round gains about 0.8 as much, so the exchange and the steps must be of like length.
+OVERLAP_PAYS_WITHIN = 2.0
 
 
 def advise(record: RoundRecord, settings: Settings) -> str | None:
@@ -20,12 +23,27 @@ def advise(record: RoundRecord, settings: Settings) -> str | None:
             f'Try `algorithm = "auto"`{", or shorter rounds" if shorter else ""}.'
         )
     cost = round_cost(record)
-    if settings.local_steps != "auto" and not record.missing and cost and cost > record.local_steps:
+    if record.missing or not cost:
+        return None
+    steps = record.local_steps
+    if steps / OVERLAP_PAYS_WITHIN < cost < steps * OVERLAP_PAYS_WITHIN and _may_overlap(settings):
+        return (
+            f"Sites stand idle while updates travel, for {cost / (cost + steps):.0%} of a round. "
+            "Set `overlap` to let them step on."
+        )
+    idle = cost - steps if settings.overlap else cost
+    if settings.local_steps != "auto" and idle > steps:
         remedy = 'Raise `local_steps`, or set it to "auto"'
         if settings.round_seconds or settings.local_epochs:
             remedy = f"Raise `{'round_seconds' if settings.round_seconds else 'local_epochs'}`"
         return (
-            f"Communication dominates: it takes {cost / (cost + record.local_steps):.0%} of a "
-            f"round. {remedy}."
+            f"Communication dominates: it takes {idle / (idle + steps):.0%} of a round. {remedy}."
         )
     return None
+
+
+def _may_overlap(settings: Settings) -> bool:
+    """Elsewhere the delay costs about as many rounds as it saves, or a sample waits anyway."""
+    algorithm = choose_algorithm(settings)
+    suits = algorithm.tuned or (algorithm.outer == "none" and algorithm.correction != "control")
+    return suits and not (settings.overlap or settings.clients_per_round)

@@ -94,11 +94,16 @@ def _other_sites(record: RoundRecord) -> float:
 
 
 def round_cost(record: RoundRecord) -> float | None:
-    """Return the time that the round took beyond its slowest client's steps, in such steps."""
+    """Return the time that the round took beyond its slowest client's steps, in such steps.
+
+    Under `overlap`, that includes the time that those steps hid.
+    """
     slowest = max(record.clients, key=lambda client: client.compute_seconds)
     if not ((computing := slowest.compute_seconds) > 0 and slowest.timed_itself):
         return None
-    return min(max(0.0, record.seconds / computing - 1) * record.local_steps, MAX_LOCAL_STEPS)
+    hidden = computing - max(c.compute_seconds - c.overlapped_seconds for c in record.clients)
+    cost = (record.seconds + hidden) / computing - 1
+    return min(max(0.0, cost) * record.local_steps, MAX_LOCAL_STEPS)
 
 
 def describe_round(
@@ -121,6 +126,8 @@ def describe_round(
         corrections += share * report.correction_norm_squared
         noise += share * (1 - share) * report.noise_squared
         transfer = report.download_seconds + update.upload_seconds
+        if report.overlapped_seconds:  # Only what the steps did not hide took any time.
+            transfer = min(transfer, max(0.0, seconds - report.compute_seconds))
         lengths = math.sqrt(norm_squared) * math.sqrt(combined)
         clients.append(
             ClientRound(
@@ -128,6 +135,7 @@ def describe_round(
                 weight=share,
                 steps=report.steps,
                 compute_seconds=report.compute_seconds,
+                overlapped_seconds=report.overlapped_seconds,
                 timed_itself=not report.HasField("spent"),
                 transfer_seconds=transfer,
                 wait_seconds=max(0.0, seconds - report.compute_seconds - transfer),

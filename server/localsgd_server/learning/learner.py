@@ -22,13 +22,15 @@ from localsgd_common.settings.algorithms import ALGORITHMS
 from localsgd_common.settings.choice import choose_algorithm
 from localsgd_common.status import RoundRecord
 from localsgd_common.update.codecs import make_codec
+from localsgd_common.update.overlap import NEXT_FIELDS, plan_ahead
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.advice import advise
 from localsgd_server.learning.aggregates import Aggregate, choose_aggregates, clipping_factors
 from localsgd_server.learning.auto import MOMENTUM, Tuner, whitening_floor
 from localsgd_server.learning.combine import ReadableUpdates
-from localsgd_server.learning.controls import ControlMean, sections_for
+from localsgd_server.learning.controls import DELAYED_GAIN, ControlMean, sections_for
 from localsgd_server.learning.diagnostics import cosine, describe_round
+from localsgd_server.learning.forecast import choose_forecast
 from localsgd_server.learning.global_model import GlobalModel
 from localsgd_server.learning.guard import RECENT_ROUNDS, Guard, Limit, Standing
 from localsgd_server.learning.health import BlownUpError, Health, check_outer_step
@@ -70,6 +72,8 @@ class Memory(BaseModel):
     """For each site: the last round in which its update counted, and its steps in all of them."""
     wild: set[str] = set()
     """Sites whose last update was wild."""
+    promised: dict[str, Any] = {}
+    """Under `overlap`, what the last plan said of this round, whose steps have begun."""
     controls: ControlMean = ControlMean()
     tuner: Tuner = Tuner()
     guard: Guard = Guard()
@@ -112,6 +116,7 @@ class Learner:
         if went_back := rollbacks != self.memory.rollbacks:
             # The sites' control variates come from rounds that no longer count.
             self.memory.rollbacks, self.memory.controls = rollbacks, ControlMean(broken=True)
+            self.memory.promised = {}
         return went_back
 
     # Planning
@@ -126,16 +131,22 @@ class Learner:
         # Control variates from the short round that times a run would overcorrect the next ones.
         timing = steps == "auto" and not memory.round and not algorithm.tuned
         uncorrected = tuner.correction.rest or (timing and algorithm.correction == "control")
+        terms: dict[str, Any] = {
+            "local_steps": tuner.period.steps if steps == "auto" else steps,
+            "local_epochs": settings.local_epochs,
+            "seconds": settings.round_seconds,
+            "config": json.dumps(settings.config) if settings.config else "",
+        }
+        if settings.overlap:
+            forecast = choose_forecast(algorithm, own_outer=bool(self._parts.outer))
+            terms = terms | memory.promised | {"next": terms, "forecast": forecast}
         plan = self.plan = pb.Plan(
+            **terms,
             round=memory.round + 1,
             rounds=settings.rounds,
-            local_steps=tuner.period.steps if steps == "auto" else steps,
-            local_epochs=settings.local_epochs,
-            seconds=settings.round_seconds,
             steps_before=memory.steps,
             epochs_before=memory.epochs,
             evaluate=every > 0 and memory.round > 0 and memory.round % every == 0,
-            config=json.dumps(settings.config) if settings.config else "",
             rollbacks=memory.rollbacks,
             sound_round=memory.health.sound_round,
             correction="none" if uncorrected else algorithm.correction,
@@ -148,6 +159,9 @@ class Learner:
         if plan.correction == "control":
             plan.control_strength = tuner.correction.strength if algorithm.tuned else 1.0
             plan.control_gain = tuner.correction.gain if algorithm.tuned else 1.0
+            if settings.overlap:
+                plan.control_gain = DELAYED_GAIN
+                plan.lean_scale *= DELAYED_GAIN
             sampled = bool(settings.clients_per_round)
             memory.controls.fill_plan(plan, may_be_lean=self._may_be_lean(), sampled=sampled)
         elif plan.correction != "none":
@@ -158,10 +172,15 @@ class Learner:
         """Set what the plan asks of the sites. Until then it asks them to train."""
         self.plan.task, self.plan.evaluate = task, evaluate
 
-    def start_for(self, name: str) -> pb.Start:
-        """Return the algorithm's part of the Start that asks one site for the planned round."""
+    def start_for(self, name: str, resting: Collection[str] = ()) -> pb.Start:
+        """Return the algorithm's part of the Start that asks one site for the planned round.
+
+        The sites that will be `resting` in the next round take no steps ahead.
+        """
         round, steps = self.memory.counted.get(name, (0, 0))
         start = pb.Start(plan=self.plan, counted_round=round, counted_steps=steps)
+        if name in resting:
+            start.plan.ClearField("next")
         if (control_round := self.memory.controls.round_of(name)) is not None:
             start.control_round = control_round
         return start
@@ -323,7 +342,8 @@ class Learner:
 
     def _count(self, updates: Sequence[Update]) -> None:
         memory, plan = self.memory, self.plan
-        memory.round = plan.round
+        memory.round, ahead = plan.round, plan_ahead(plan)
+        memory.promised = {name: getattr(ahead, name) for name in NEXT_FIELDS} if ahead else {}
         memory.epochs += plan.local_epochs
         memory.steps += 0 if plan.local_epochs or plan.seconds else plan.local_steps
         for update in updates:

@@ -230,7 +230,7 @@ class Coordinator:
         secure = settings.secure_aggregation
         is_scored = self.results.is_summed(self.committed)
         is_sealed = secure and self.summing.open(learner, self._version, is_scored)
-        request = requests.for_phase(phase, learner, self._publication, best_round, secure)
+        request = requests.for_phase(machine, learner, self._publication, best_round, secure)
         self.sessions.open(request, [] if is_sealed else names)
         if is_sealed:
             self.summing.ask()

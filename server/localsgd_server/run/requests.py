@@ -9,6 +9,7 @@ from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.learner import Learner
 from localsgd_server.run.answers import Request
 from localsgd_server.run.phases import TASKS, Phase
+from localsgd_server.run.round import RoundMachine
 from localsgd_server.run.sessions import Sessions
 from localsgd_server.transport.connection import Connection
 from localsgd_server.transport.download import Publication
@@ -26,20 +27,24 @@ def for_weights(sessions: Sessions, settings: Settings) -> Request:
 
 
 def for_phase(
-    phase: Phase, learner: Learner, publication: Publication, best_round: int | None, secure: bool
+    machine: RoundMachine,
+    learner: Learner,
+    publication: Publication,
+    best_round: int | None,
+    secure: bool,
 ) -> Request:
     """Return the request to train from the published model, or only to evaluate it."""
     plan, model = learner.plan, learner.model
-    ticket = _ticket(plan, publication.version)
+    ticket, resting = _ticket(plan, publication.version), machine.resting_next()
 
     def send(connection: Connection) -> None:
-        start = learner.start_for(connection.name)
+        start = learner.start_for(connection.name, resting)
         start.ticket = ticket
         if best_round is not None:
             start.best_round = best_round
         publication.send(connection, start)
 
-    is_open = phase is Phase.TRAINING and not secure
+    is_open = machine.task is Phase.TRAINING and not secure
     framing = model.framings.change(plan.sections) if is_open else None
     return Request(ticket, send, model.framings, framing, model.published)
 

@@ -16,8 +16,6 @@ sum interrupt it, and each asks and waits as a request does.
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
-import xxhash
-
 from localsgd_common.settings import Settings
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.run.phases import (
@@ -36,6 +34,7 @@ from localsgd_server.run.phases import (
 )
 from localsgd_server.run.poll import Poll
 from localsgd_server.run.roster import Member, Roster
+from localsgd_server.run.sample import ranked
 
 ATTEMPTS_PER_ROUND = 3
 # The default deadline is the largest of these three.
@@ -367,15 +366,15 @@ class RoundMachine:
         else:
             self.awaited.discard(name)
 
+    def resting_next(self) -> set[str]:
+        """Under `overlap`, return the sites that the next round's sample will leave out."""
+        settings = self._settings
+        if not (settings.overlap and (size := settings.clients_per_round)):
+            return set()
+        return set(ranked(self.roster.expected(), self.round + 1, settings)[size:])
+
     def _ranked(self, names: list[str]) -> list[str]:
-        """Return `names` in the order in which this round samples them, required sites first."""
-        if self.phase is not Phase.TRAINING:
-            return names
-        prefix, required = f"{self._settings.seed}/{self.round}/", self._required
-        return sorted(
-            names,
-            key=lambda n: (n not in required, xxhash.xxh3_64_intdigest((prefix + n).encode())),
-        )
+        return ranked(names, self.round, self._settings) if self.phase is Phase.TRAINING else names
 
     def _slowest_substitute(self) -> float:
         """Until somebody answers, a deadline helps only if a site that was not asked could."""

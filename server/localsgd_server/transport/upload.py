@@ -48,7 +48,7 @@ def check_report(report: pb.Report, expected_bytes: int, *, trained: bool) -> No
         raise BadUpdateError("non-finite values in its control variate", diverged=True)
     if not 0 <= report.gradient_scale < math.inf:
         raise BadUpdateError("non-finite values in its optimizer's state", diverged=True)
-    times = (report.compute_seconds, report.download_seconds)
+    times = (report.compute_seconds, report.overlapped_seconds, report.download_seconds)
     if (
         not all(0 <= seconds < 1e9 for seconds in times)
         or not (report.step_sum == 0 or 1e-30 < report.step_sum < 1e30)

@@ -213,3 +213,18 @@ class Echo(Correction):
 def test_an_added_correction_works_alike(tmp_path, monkeypatch, correction, changes):
     monkeypatch.setitem(ALGORITHMS, "fedprox", Algorithm(correction))
     compare(tmp_path, make_problem(**changes), algorithm="fedprox")
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings"),
+    [
+        ({"optimizer": adam, "scheduler": warm_up}, {"algorithm": "auto", "compression": "int8"}),
+        (BY_EPOCH, {"algorithm": "scaffold", "local_epochs": 2}),
+        (NORMALISED, {"algorithm": "auto", "private": ["3.*"], "guard": False}),
+        ({"scheduler": warm_up}, {"algorithm": "auto", "clients_per_round": 3}),
+        ({"optimizer": decaying}, {"algorithm": "fedprox", "proximal": 0.5}),
+    ],
+)
+def test_overlapped_runs_agree(tmp_path, changes, settings):
+    server, _ = compare(tmp_path, make_problem(**changes), overlap=True, **settings)
+    assert any(each.overlapped_seconds for record in server.rounds() for each in record.clients)

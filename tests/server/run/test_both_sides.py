@@ -17,7 +17,8 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from localsgd_client.connection.protocol import SiteProtocol, StreamPhase, WorkPhase
+from localsgd_client.connection.phases import StreamPhase, WorkPhase
+from localsgd_client.connection.protocol import SiteProtocol
 from localsgd_common.model import framing
 from localsgd_server.run import coordinator
 from localsgd_server.run.phases import STEPS, Phase

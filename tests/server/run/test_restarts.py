@@ -158,7 +158,7 @@ CHANGES = [
     ({"local_steps": "auto", "round_timeout": 99, "grace": 9}, lambda r: steps_in(r) == {10}),
     ({"local_steps": 4, "round_seconds": 0.01, "max_weight": 0.9}, None),
     ({"round_seconds": None, "patience": 99, "stop_at": -1}, lambda r: steps_in(r) == {4}),
-    ({"rounds": 30, "max_model_mb": 5, "batch_norm": "global"}, None),
+    ({"rounds": 30, "max_model_mb": 5, "batch_norm": "global", "overlap": True}, None),
 ]
 REFUSED = {
     "aggregate": {"scaffold", "scaffnew"},

@@ -1,0 +1,86 @@
+"""What `overlap` computes: against NumPy, and the simulator against real sites."""
+
+import numpy as np
+import pytest
+from torch import nn
+
+from harness import in_thread, results
+from localsgd.simulation import simulate
+from support.overlapping import GAIN, ROUNDS, STEPS, Site, coordinator, expected, finish
+from support.private_sites import PrivateSite, entries, googles_epsilon, steps_in
+from support.problems import SITES, digits_problem, softmax_problem, weights
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        ({}, {}),
+        ({"algorithm": "scaffold"}, {"gain": GAIN}),
+        ({"algorithm": "scaffnew"}, {"gain": GAIN}),
+        ({"algorithm": "fedavgm"}, {"forecast": (1, 0, 0.9), "momentum": 0.9}),
+        ({"algorithm": "scaffold", "secure_aggregation": True}, {"gain": GAIN}),
+    ],
+    ids=str,
+)
+def test_sites_see_the_references_models_and_take_each_step_once(tmp_path, settings, options):
+    with coordinator(tmp_path, evaluate_every=1, **settings) as server:
+        sites = [Site(server, index, keep_best=True) for index in range(4)]
+        finish(server, sites)
+    models = expected(**options)
+    for site in sites:
+        assert site.steps == list(range(ROUNDS * STEPS)) and site.run.step == ROUNDS * STEPS
+        np.testing.assert_allclose([*site.seen.values()], models, atol=1e-7)
+    best = sites[0].run.best_round
+    for site in sites:
+        site.run.load_best()
+        assert np.array_equal(site.weights, site.seen[best])
+    loss = SITES.shares @ [site.loss().item() for site in sites]
+    assert server.evaluations()[best - 1].metrics["loss"] == pytest.approx(loss)
+
+
+@pytest.mark.parametrize("algorithm", ["scaffold", "auto"])
+def test_corrected_runs_still_reach_the_true_optimum(algorithm):
+    settings = {"algorithm": algorithm, "local_steps": 5, "rounds": 120, "overlap": True}
+    result = simulate(softmax_problem(), **settings)
+    np.testing.assert_allclose(weights(result), SITES.optimum(), atol=1e-5)
+
+
+@pytest.mark.parametrize(("cost", "period"), [(3, 10), (10, 10), (25, 25)])
+def test_a_simulated_round_lasts_the_longer_of_its_steps_and_its_exchange(cost, period):
+    result = simulate(softmax_problem(), local_steps=10, rounds=5, round_cost=cost, overlap=True)
+    assert [point.time for point in result.points] == [10 + cost + r * period for r in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("cost", "settings", "advice"),
+    [
+        (2, {}, None),
+        (5, {}, "Set `overlap`"),
+        (5, {"algorithm": "diloco"}, None),
+        (5, {"clients_per_round": 2}, None),
+        (5, {"overlap": True}, None),
+        (20, {}, "Raise `local_steps`"),
+        (20, {"overlap": True}, "it takes 75% of a round"),
+    ],
+)
+def test_the_advice_suggests_overlap_only_where_it_pays(cost, settings, advice):
+    problem = digits_problem(lambda: nn.Linear(64, 10), "iid")
+    result = simulate(problem, local_steps=5, rounds=4, round_cost=cost, **settings)
+    given = result.points[-1].record.advice
+    assert advice in given if advice else given is None
+
+
+def test_steps_ahead_are_paid_for_once_and_before_they_leave(tmp_path):
+    class Watched(PrivateSite):
+        def train(self, address):
+            return super().train(address, state_dir=tmp_path, on_model=self.check)
+
+        def check(self, _):
+            assert steps_in(entries(tmp_path)) == self.steps
+
+    with coordinator(tmp_path, clients=2, rounds=3, algorithm="auto") as server:
+        sites = [Watched(), PrivateSite("bob", epsilon=None)]
+        results(in_thread(site.train, server.address) for site in sites)
+    assert sites[0].steps == steps_in(entries(tmp_path)) == 3 * STEPS
+    assert 2.9 < googles_epsilon(entries(tmp_path)) <= 3
+    assert not any(record.clients[0].overlapped_seconds for record in server.rounds())
