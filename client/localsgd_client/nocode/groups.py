@@ -116,13 +116,13 @@ class Constancy:
         equal, filled = self._count((first, second))
         self.chance = (equal + 1) / (filled + 2)
 
-    def within(self, pairs: Pairs) -> Numbers:
+    def within(self, pairs: Pairs, least_surprise: float = _SURPRISE) -> Numbers:
         """Return, by column, 1 if always equal, down to 0 if chance could explain it."""
         equal, filled = self._count(pairs)
         share, chance = equal / np.maximum(filled, 1), self.chance
         surprise = equal * np.log(np.maximum(share, 1e-9) / chance)
         surprise += (filled - equal) * np.log(np.maximum(1 - share, 1e-9) / (1 - chance))
-        telling = (share > chance) & (surprise > _SURPRISE) & (chance < 0.9)
+        telling = (share > chance) & (surprise > least_surprise) & (chance < 0.9)
         return np.where(telling, (share - chance) / (1 - chance), 0.0)
 
     def along(self, rows: Indices) -> Numbers:

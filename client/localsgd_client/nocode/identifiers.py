@@ -109,7 +109,7 @@ def _are_record_numbers(numbers: Numbers) -> bool:
         return False
     steps = np.diff(np.sort(numbers))
     repeats = np.count_nonzero(steps == 0)
-    if _digits(numbers) >= 5 and (numbers % 10).any() and _are_spread_evenly(numbers):
+    if _digits(numbers) >= 5 and (numbers % 10).any() and are_spread_evenly(numbers):
         return bool(repeats <= 0.5 * len(numbers))
     if repeats > 0.05 * len(numbers):
         return False
@@ -118,7 +118,7 @@ def _are_record_numbers(numbers: Numbers) -> bool:
     return bool(crowded or (np.diff(numbers) >= 0).all())
 
 
-def _are_spread_evenly(numbers: Numbers) -> bool:
+def are_spread_evenly(numbers: Numbers) -> bool:
     """Whether their middle half takes about half of their range. Incomes bunch up instead."""
     low, high = np.quantile(numbers, [0.25, 0.75])
     return bool(high - low >= min(0.4, 0.5 - 1.5 / math.sqrt(len(numbers))) * np.ptp(numbers))

@@ -15,7 +15,6 @@ FEW_ROWS = 50
 """A group of up to this many rows is the size of a person."""
 RARE_ROWS = (MIN_ROWS - 1) * FEW_ROWS
 """A value with up to this many rows could belong to too few people."""
-_UNLIKELY = 1e-3
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,7 +24,7 @@ class Grouping:
     key: tuple[Column, ...]
     groups: Groups
     signs: float
-    """How many things point to people, besides the groups' number and size."""
+    """How many things point to people, besides the groups' number and size. A doubt has −1."""
 
     @property
     def names(self) -> str:
@@ -40,8 +39,10 @@ class People:
     """What rows are held out by."""
     possible: tuple[Grouping, ...] = ()
     """All groupings, the likeliest included. A value must be common under each of them."""
-    varied: tuple[tuple[Column, float], ...] = ()
-    """Columns such as age, each with the small chance that two rows agree in it."""
+    varied: tuple[Column, ...] = ()
+    """Columns such as age, in which five people would hardly have under five values."""
+    is_stated: bool = False
+    """Whether the user has said who they are."""
 
     def of(self, rows: Indices) -> Indices:
         """Number the person of each row."""
@@ -69,19 +70,15 @@ class People:
         return np.minimum(counts, self._sharing_by_likeness(codes, rows, counts >= MIN_ROWS))
 
     def _sharing_by_likeness(self, codes: Indices, rows: Indices, common: Mask) -> Indices:
-        """Bound the people of each rare code: ten rows with one age are likely one person's."""
+        """Bound the people of each rare code: ten rows with one age may be one person's."""
         counts = np.bincount(codes)
         rare = (common & (counts <= RARE_ROWS))[codes]
-        for column, chance in self.varied if rare.any() else ():
-            values = Groups.of(column.comparable[rows[rare]]).codes
-            filled = codes[rare][values >= 0]
-            different = _distinct(values[values >= 0], filled, len(counts))
-            repeats = np.bincount(filled, minlength=len(counts)) - different
-            alike = np.minimum(different * chance, 1) ** repeats < _UNLIKELY
-            if (alike & (different < MIN_ROWS)).any() and not _follows(
-                column.comparable[rows], codes
-            ):
-                counts = np.where(alike, np.minimum(counts, different), counts)
+        for column in self.varied if rare.any() else ():
+            values = Groups.of(column.comparable[rows[rare]]).completed
+            different = _distinct(values, codes[rare], len(counts))
+            few = (different > 0) & (different < MIN_ROWS)
+            if few.any() and not _follows(column.comparable[rows], codes):
+                counts = np.where(few, np.minimum(counts, different), counts)
         return counts
 
     def grouping_by(self, column: Column) -> Grouping | None:
@@ -115,4 +112,4 @@ def people_by(key: Sequence[Column]) -> People:
         for column in key[1:]:
             groups = groups.split_by(Groups.of(column.comparable))
     grouping = Grouping(tuple(key), groups, np.inf)
-    return People(grouping, (grouping,))
+    return People(grouping, (grouping,), is_stated=True)

@@ -11,22 +11,31 @@ shared by as many people as the strictest of them allows.
 
 from collections.abc import Iterator
 from functools import cache, cached_property
+from itertools import filterfalse
 
 import numpy as np
 
 from localsgd_client.nocode.column import Column, Mask, Numbers
 from localsgd_client.nocode.groups import Constancy, Groups
-from localsgd_client.nocode.identifiers import are_serial_codes, could_number_people, names_a_person
+from localsgd_client.nocode.identifiers import (
+    are_serial_codes,
+    are_spread_evenly,
+    could_number_people,
+    names_a_person,
+)
 from localsgd_client.nocode.people import FEW_ROWS, RARE_ROWS, Grouping, People
 from localsgd_client.nocode.source import Source
+from localsgd_common.nocode.schema import MIN_ROWS
 
 _SEVERAL_GROUPS, _MANY_GROUPS = 4, 7  # Effective counts: people's rows are rarely even.
 _CROWD = 25
 """So many groups are better taken for people than for categories, even on weak evidence."""
 _CONSTANT = 0.95  # Real files have typing errors.
+_PARTLY = 0.25  # And two people may share a birth year, or a town.
 _MAX_NUMBER_COLUMNS = 100
 _MAX_TEXT_COLUMNS = 300
 _SCREENED_ROWS = 20_000
+_SMALL_TABLE = 20 * FEW_ROWS
 _STARTS = 3
 _LONGEST_KEY = 8
 
@@ -38,7 +47,9 @@ def find_people(source: Source, target: Column, vouched: set[Column]) -> People:
         return People()
     search = _Search(columns, vouched)
     found: dict[bytes, Grouping] = {}
-    for grouping in sorted(search.groupings(), key=lambda each: -each.signs):
+    for grouping in sorted(
+        filterfalse(_is_weight, search.groupings()), key=lambda each: -each.signs
+    ):
         # Groups are numbered as they first appear, so equal groupings have equal codes.
         found.setdefault(grouping.groups.codes.tobytes(), grouping)
     possible = tuple(found.values())
@@ -51,7 +62,7 @@ def find_people(source: Source, target: Column, vouched: set[Column]) -> People:
         possible = tuple(
             each
             for each in possible
-            if each.signs or each.groups.count > best.groups.count or each in around
+            if each.signs > 0 or each.groups.count > best.groups.count or each in around
         )
     # Admissions lie within patients, and it is the patients who must be held out whole. Nearly
     # as many groups are not another level, but people who share a birthday.
@@ -74,6 +85,15 @@ def _is_likely(grouping: Grouping) -> bool:
     return grouping.signs >= 2 * few + large
 
 
+def _is_weight(grouping: Grouping) -> bool:
+    """Survey weights repeat a little and go with sex, but lie far apart and bunch up."""
+    column, groups = grouping.key[0], grouping.groups
+    is_weak = grouping.signs <= 2 and max(RARE_ROWS, len(column) / 2) < groups.count
+    if column.kind != "number" or not is_weak or np.isnan(numbers := column.comparable).any():
+        return False
+    return bool(np.ptp(numbers) >= 10 * groups.count and not are_spread_evenly(numbers))
+
+
 class _Search:
     """One table's columns, and the ways in which people show in them."""
 
@@ -94,6 +114,8 @@ class _Search:
         alone = [grouping for index in repeating if (grouping := self._alone(index))]
         yield from alone
         yield from self._headed_blocks()
+        for index in filter(self._is_doubtful, repeating):
+            yield Grouping((self._columns[index],), self._groups(index), -1)
         if any(grouping.signs > 2 for grouping in alone):
             return
         # A column that runs on by itself says little, if others do so together.
@@ -102,10 +124,35 @@ class _Search:
         starts = sorted(repeating, key=lambda index: -self._promise(index))[:_STARTS]
         yield from filter(None, map(self._together, starts))
 
-    def varied(self) -> tuple[tuple[Column, float], ...]:
-        """Return the columns in which two rows are seldom equal by chance, and that chance."""
-        chances = zip(self._columns, self._constancy.chance.tolist(), strict=True)
-        return tuple((column, chance) for column, chance in chances if chance < 0.1)
+    def varied(self) -> tuple[Column, ...]:
+        """Return the columns in which two rows are seldom equal."""
+        seldom = max(0.1, 3 / len(self._columns[0]))
+        return tuple(
+            c for c, p in zip(self._columns, self._constancy.chance, strict=True) if p < seldom
+        )
+
+    def _is_doubtful(self, index: int) -> bool:
+        """Whether another column tends to stay the same within this one's small groups.
+
+        A small table cannot prove more. Chance does this only where few rows share a value, and
+        then such a grouping holds little back.
+        """
+        column, groups = self._columns[index], self._groups(index)
+        if column in self._vouched or groups.count < 3:
+            return False
+        rare = groups.sizes[groups.sizes <= RARE_ROWS]
+        is_list = column.kind != "number" and len(rare) > _MANY_GROUPS
+        # A rare town has a few people, and so is only partly of one sex.
+        if is_list and 4 * rare.sum() >= len(column):
+            return bool((self._within_rare(groups)[~self._implied_by(index)] >= _PARTLY).any())
+        if len(column) > _SMALL_TABLE or groups.typical_size > FEW_ROWS:
+            return False
+        constancy = self._constancy.within(groups.pairs(), least_surprise=2)
+        constancy[index] = 0
+        constancy[self._follows(index)] = 0
+        if groups.count < MIN_ROWS:  # That would hold back every category, so it takes two.
+            return bool(np.count_nonzero(constancy >= 2 * _PARTLY) >= 2)
+        return bool(constancy.max() >= (_PARTLY if column.kind == "number" else 2 * _PARTLY))
 
     def _worth_grouping(self, index: int) -> bool:
         """Spare a large table the grouping of measurements that a sample shows to be no key."""
@@ -133,7 +180,8 @@ class _Search:
         ]
         # A table may be sorted by age, or have equally many rows for each year.
         labels = column.kind != "number" or could_number_people(column.comparable[groups.firsts])
-        contiguous = labels and self._runs_on[index] > 0 and groups.contiguous
+        is_sorted = labels and self._runs_on[index] > 0 and groups.contiguous
+        contiguous = is_sorted and column not in self._vouched
         signs = len(traits) + int(contiguous)
         if few:
             # As few as the arms of a trial, which have a code and a label too, but no birthday.

@@ -95,7 +95,7 @@ class SiteData:
 
     @property
     def people_note(self) -> str | None:
-        """Say how rows were grouped into people, if they were."""
+        """Say how rows were grouped into people, if the site had to guess."""
         return _people_note(self.training)
 
     def encode(self, card: ModelCard) -> tuple[Examples, Examples]:
@@ -237,9 +237,11 @@ def _fixed_share(part: Rows, persons: Indices, holdout: float) -> Mask:
 
 def _people_note(part: Rows) -> str | None:
     people = part.people
+    if people.is_stated:
+        return None
     if people.likeliest and part.headcount < len(part.rows):
         note = f"Rows that agree in {people.likeliest.names} count as one person's"
-    elif doubts := [each.names for each in people.possible if each.groups.typical_size > 1]:
+    elif doubts := [g.names for g in people.possible if g.signs >= 0 and g.groups.typical_size > 1]:
         note = (
             f"Rows that agree in {' or in '.join(doubts)} may be one person's, "
             f"so a value is sent only if {MIN_ROWS} such groups share it"
@@ -274,7 +276,7 @@ def _filled(source: Source, target: Column, people: People) -> Rows:
 
 def _people(source: Source, target: Column, choices: ColumnChoices) -> People:
     if choices.one_row_each:
-        return People()
+        return People(is_stated=True)
     if choices.person:
         return people_by([source.require(name) for name in choices.person])
     keys = map(column_key, choices.include + choices.categorical)

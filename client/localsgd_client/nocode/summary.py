@@ -68,7 +68,7 @@ def summarise(
         if column.kind == "number" and column not in categorical:
             return _describe_numbers(column, rows, people), None
         values, share = _common_values(column, rows, people)
-        reason = _reason_to_keep_text(column, values, share, people, column in vouched)
+        reason = _reason_to_keep_text(column, rows, values, share, people, column in vouched)
         values = () if reason else _within_limits(column, values)
         return ColumnSummary(name=column.name, kind="text", values=values), reason
 
@@ -125,16 +125,12 @@ def _reason(column: Column, people: People, first_rows: Indices) -> str | None:
     own = people.grouping_by(column)
     if own and own.signs == np.inf:
         return "an identifier"
-    if own is None or column.kind != "number":
+    if own is None or own.signs < 0 or column.kind != "number":
         return reason_to_withhold(column, first_rows)
     numbers = column.comparable[own.groups.firsts]
-    # Survey weights repeat a little too, but are neither close together nor mostly repeated.
-    marks_people = (
-        own.signs > 1 or own.groups.typical_size > 1 or np.ptp(numbers) < 10 * len(numbers)
-    )
     # Visit numbers have equally many rows each, and a file may be sorted by them.
     mere_doubt = people.likeliest not in (None, own) and own.signs <= 1 and own.groups.even
-    if marks_people and not mere_doubt and could_number_people(numbers):
+    if not mere_doubt and could_number_people(numbers):
         return "an identifier"
     return reason_to_withhold(column, np.arange(len(column)))
 
@@ -153,13 +149,23 @@ def _describe_numbers(column: Column, rows: Indices, people: People) -> ColumnSu
 
 
 def _reason_to_keep_text(
-    column: Column, values: tuple[str, ...], share: float, people: People, vouched: bool
+    column: Column,
+    rows: Indices,
+    values: tuple[str, ...],
+    share: float,
+    people: People,
+    vouched: bool,
 ) -> str | None:
     own = people.grouping_by(column)
     if own and not values and own.groups.typical_size > 1:
-        remedy = "--person or --one-row-each" if own.signs else "--categorical"
+        remedy = "--person or --one-row-each" if own.signs > 0 else "--categorical"
         return f"each value may be one person's; if not, use {remedy}"
-    if vouched or not column.labels.keys:
+    if not column.labels.keys:
+        return None
+    if share < 0.5 and _common_values(column, rows, people.without_doubts())[1] >= 0.5:
+        doubt = "its rows may be only a few people's; if not, use --person or --one-row-each"
+        return None if vouched and values else doubt
+    if vouched:
         return None
     if share < 0.5:
         return f"most values belong to fewer than {MIN_ROWS} people; --categorical sends the others"

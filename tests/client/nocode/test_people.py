@@ -7,8 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from harness import cli
 from localsgd_client.nocode.agreement import summary_text
@@ -68,31 +66,39 @@ def visits(seed, people, fewest, most, traits, shuffled):
     return columns, person
 
 
-@st.composite
-def tables(draw):
-    most = draw(st.integers(1, 50))
-    # An id, or else several columns that are constant within a person.
-    traits = draw(
-        st.sets(st.sampled_from(TRAITS), min_size=1).filter(
-            lambda traits: len(traits) > 2 or traits & {"code", "number"}
-        )
-    )
-    seed, people = draw(st.integers(0, 2**32)), draw(st.integers(12, 300))
-    fewest = draw(st.sampled_from([1, most]))
-    return seed, people, fewest, most, sorted(traits), draw(st.booleans())
+def drawn(seed):
+    """Return the arguments of `visits`. A third of the sites have 5 to 12 people."""
+    random = np.random.default_rng([seed, 1])
+    people = random.integers(*[(5, 13), (13, 50), (50, 300)][seed % 3])
+    most = random.integers(1, random.choice([6, 51]))
+    traits = list(random.choice(TRAITS, random.integers(1, 5), replace=False))
+    # With no identifier and one trait, six people look like a table of one row each.
+    if len(traits) == 1 and people < 20:
+        traits = [*traits, random.choice([each for each in TRAITS if each not in traits])]
+    return seed, people, random.choice([1, most]), most, traits, bool(random.integers(2))
 
 
-@settings(deadline=None, max_examples=80, derandomize=True)
-@given(tables())
-def test_no_person_s_value_is_sent_and_ordinary_categories_are(table):
+@pytest.mark.parametrize(
+    "seeds", [range(60), pytest.param(range(60, 900), marks=pytest.mark.slow)], ids=str
+)
+def test_no_person_s_value_is_sent_and_ordinary_categories_are(seeds):
+    for seed in seeds:
+        check_table(drawn(seed))
+
+
+def check_table(table):
     columns, person = visits(*table)
     names = dict(zip(columns, words(np.random.default_rng(table[0] + 1), 20), strict=False))
-    site = site_of({names[name]: cells for name, cells in columns.items()}, 0.2, names["y"])
+    try:
+        site = site_of({names[name]: cells for name, cells in columns.items()}, 0.2, names["y"])
+    except DataError:  # Two of five people can look like one.
+        assert table[1] < 8, table
+        return
     sent, rows = sent_values(site), site.training.rows
     for name, cells in columns.items():
         for value in sent.get(names[name], ()):
-            assert len(set(person[rows][cells[rows] == value])) >= 5, (name, value)
-    if "number" in columns:
+            assert len(set(person[rows][cells[rows] == value])) >= 5, (table, name)
+    if "number" in columns and table[1] >= 12:
         assert names["number"] in site.withheld
     if table[1] >= 50:
         assert sent[names["sex"]] == {"female", "male"}
@@ -269,6 +275,26 @@ def test_a_doubtful_column_stays_until_the_site_releases_it():
     assert "--categorical" in site.withheld["job"]
     for choice in ({"categorical": ("job",)}, {"one_row_each": True}, {"person": ("row",)}):
         assert sent_values(site_of(columns, **choice))["job"] == set(jobs)
+
+
+def test_a_file_that_is_sorted_by_a_column_of_categories():
+    codes = ["038.9", "38.9", "714.3", "714.30", "V45.1"]
+    site = site_of({"dx": np.repeat(codes, 10), "y": [0, 1] * 25}, categorical=("dx",))
+    assert (sent_values(site)["dx"], site.people_note) == (set(codes), None)
+
+
+def test_a_site_that_says_who_its_people_are_gets_no_advice():
+    columns, _ = visits(0, 40, 10, 10, ["code"], True)
+    assert "--person" in site_of(columns).people_note
+    assert site_of(columns, person=("code",)).people_note is None
+
+
+def test_survey_weights_that_repeat_are_not_people():
+    random = np.random.default_rng(0)
+    cell = random.integers(0, 4000, 3000)
+    columns = {"weight": random.lognormal(12, 0.6, 4000).round()[cell], "y": [0, 1] * 1500}
+    site = site_of(columns | {"sex": np.array(["f", "m"])[cell % 2]})
+    assert (site.training.headcount, site.withheld) == (3000, {})
 
 
 def test_columns_that_follow_from_each_other_are_not_people():
