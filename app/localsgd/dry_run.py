@@ -53,8 +53,12 @@ def print_dry_run(site: SiteData, sent: Summary, *, secure: bool, exact_sums: bo
         f"\n{training.headcount:,} people train, with {len(training.rows):,} rows; "
         f"{held_out.headcount:,} are held out, with {len(held_out.rows):,}."
     )
-    unfound = "Each row counts as one person. If anyone has several, give --person"
-    console.print(printable(f"{site.people_note or unfound}."))
+    unfound = (
+        "Each row counts as one person, though a rare value stays if its rows look alike. "
+        "--person or --one-row-each settles that"
+    )
+    if not training.people.is_stated:
+        console.print(printable(f"{site.people_note or unfound}."))
     later = _table("Later", "Sent")
     for row in _later(site, sent, exact_sums):
         later.add_row(*row)
@@ -95,14 +99,16 @@ def _later(site: SiteData, sent: Summary, exact: bool) -> Iterator[tuple[str, st
     final = [
         ("at the end", f"training {risks}", groups),
         ("at the end", "the counts above, and excluded rows", f"the latter in steps of {MIN_ROWS}"),
-        (
-            "at the end",
-            "a linear or logistic model's gradient, and sums for each pair of its inputs",
-            f"the latter without people who have a value or a pair of values that {few} share",
-        ),
     ]
     for when, what, rule in scored * (site.held_out.headcount >= MIN_ROWS) + final:
         yield when, f"{what}, {'however few people they rest on' if exact else rule}"
+    yield (
+        "at the end, masked",
+        "sums of which only the total over the sites shows: the ranks behind the AUC; and for a "
+        "linear or logistic model, the people in each class and category, gradients, and sums for "
+        f"each pair of inputs. The last two leave out rows with a value that {few} people share: "
+        "in all, or at this site if there are under 3 sites",
+    )
 
 
 def _sent(column: ColumnSummary) -> str:

@@ -193,7 +193,7 @@ class Wanted(_message.Message):
     def __init__(self, upload_id: _Optional[int] = ..., upload_chunks: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("task", "round", "rounds", "local_steps", "local_epochs", "seconds", "steps_before", "epochs_before", "evaluate", "config", "rollbacks", "sound_round", "sections", "correction", "proximal", "lean_scale", "rebuild_controls", "control_strength", "control_gain", "global_batch_norm", "absent_share", "next", "forecast")
+    __slots__ = ("task", "round", "rounds", "local_steps", "local_epochs", "seconds", "steps_before", "epochs_before", "evaluate", "config", "rollbacks", "sound_round", "sections", "correction", "proximal", "lean_scale", "rebuild_controls", "control_strength", "control_gain", "global_batch_norm", "absent_share", "question", "next", "forecast")
     class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Plan.Task]
@@ -225,6 +225,7 @@ class Plan(_message.Message):
     CONTROL_GAIN_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_BATCH_NORM_FIELD_NUMBER: _ClassVar[int]
     ABSENT_SHARE_FIELD_NUMBER: _ClassVar[int]
+    QUESTION_FIELD_NUMBER: _ClassVar[int]
     NEXT_FIELD_NUMBER: _ClassVar[int]
     FORECAST_FIELD_NUMBER: _ClassVar[int]
     task: Plan.Task
@@ -248,9 +249,10 @@ class Plan(_message.Message):
     control_gain: float
     global_batch_norm: bool
     absent_share: float
+    question: str
     next: Plan
     forecast: Forecast
-    def __init__(self, task: _Optional[_Union[Plan.Task, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., seconds: _Optional[float] = ..., steps_before: _Optional[int] = ..., epochs_before: _Optional[int] = ..., evaluate: bool = ..., config: _Optional[str] = ..., rollbacks: _Optional[int] = ..., sound_round: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., proximal: _Optional[float] = ..., lean_scale: _Optional[float] = ..., rebuild_controls: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ..., global_batch_norm: bool = ..., absent_share: _Optional[float] = ..., next: _Optional[_Union[Plan, _Mapping]] = ..., forecast: _Optional[_Union[Forecast, _Mapping]] = ...) -> None: ...
+    def __init__(self, task: _Optional[_Union[Plan.Task, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., seconds: _Optional[float] = ..., steps_before: _Optional[int] = ..., epochs_before: _Optional[int] = ..., evaluate: bool = ..., config: _Optional[str] = ..., rollbacks: _Optional[int] = ..., sound_round: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., proximal: _Optional[float] = ..., lean_scale: _Optional[float] = ..., rebuild_controls: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ..., global_batch_norm: bool = ..., absent_share: _Optional[float] = ..., question: _Optional[str] = ..., next: _Optional[_Union[Plan, _Mapping]] = ..., forecast: _Optional[_Union[Forecast, _Mapping]] = ...) -> None: ...
 
 class Forecast(_message.Message):
     __slots__ = ("change", "last_change", "last_step")
@@ -315,7 +317,7 @@ class Metric(_message.Message):
     def __init__(self, name: _Optional[str] = ..., value: _Optional[float] = ..., hidden: bool = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("ticket", "upload_id", "total_bytes", "first_chunk", "steps", "step_sum", "plain_sgd", "control_lost", "correction_norm_squared", "compute_seconds", "download_seconds", "overlapped_seconds", "metrics", "evaluation", "evaluation_examples", "peak_rate", "effort", "gradient_scale", "idle", "spent", "noise_squared", "fault", "sum", "sums")
+    __slots__ = ("ticket", "upload_id", "total_bytes", "first_chunk", "steps", "step_sum", "plain_sgd", "control_lost", "correction_norm_squared", "compute_seconds", "download_seconds", "overlapped_seconds", "metrics", "evaluation", "evaluation_examples", "peak_rate", "effort", "gradient_scale", "idle", "spent", "noise_squared", "fault", "sum", "sums", "mask_key", "masked_answer")
     class SumsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -347,6 +349,8 @@ class Report(_message.Message):
     FAULT_FIELD_NUMBER: _ClassVar[int]
     SUM_FIELD_NUMBER: _ClassVar[int]
     SUMS_FIELD_NUMBER: _ClassVar[int]
+    MASK_KEY_FIELD_NUMBER: _ClassVar[int]
+    MASKED_ANSWER_FIELD_NUMBER: _ClassVar[int]
     ticket: int
     upload_id: int
     total_bytes: int
@@ -371,7 +375,9 @@ class Report(_message.Message):
     fault: str
     sum: _secure_pb2.SumReply
     sums: _containers.MessageMap[str, Vector]
-    def __init__(self, ticket: _Optional[int] = ..., upload_id: _Optional[int] = ..., total_bytes: _Optional[int] = ..., first_chunk: _Optional[int] = ..., steps: _Optional[int] = ..., step_sum: _Optional[float] = ..., plain_sgd: bool = ..., control_lost: bool = ..., correction_norm_squared: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ..., overlapped_seconds: _Optional[float] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation_examples: _Optional[int] = ..., peak_rate: _Optional[float] = ..., effort: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., idle: _Optional[_Iterable[int]] = ..., spent: _Optional[_Union[Spent, _Mapping]] = ..., noise_squared: _Optional[float] = ..., fault: _Optional[str] = ..., sum: _Optional[_Union[_secure_pb2.SumReply, _Mapping]] = ..., sums: _Optional[_Mapping[str, Vector]] = ...) -> None: ...
+    mask_key: bytes
+    masked_answer: bytes
+    def __init__(self, ticket: _Optional[int] = ..., upload_id: _Optional[int] = ..., total_bytes: _Optional[int] = ..., first_chunk: _Optional[int] = ..., steps: _Optional[int] = ..., step_sum: _Optional[float] = ..., plain_sgd: bool = ..., control_lost: bool = ..., correction_norm_squared: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., download_seconds: _Optional[float] = ..., overlapped_seconds: _Optional[float] = ..., metrics: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation: _Optional[_Iterable[_Union[Metric, _Mapping]]] = ..., evaluation_examples: _Optional[int] = ..., peak_rate: _Optional[float] = ..., effort: _Optional[float] = ..., gradient_scale: _Optional[float] = ..., idle: _Optional[_Iterable[int]] = ..., spent: _Optional[_Union[Spent, _Mapping]] = ..., noise_squared: _Optional[float] = ..., fault: _Optional[str] = ..., sum: _Optional[_Union[_secure_pb2.SumReply, _Mapping]] = ..., sums: _Optional[_Mapping[str, Vector]] = ..., mask_key: _Optional[bytes] = ..., masked_answer: _Optional[bytes] = ...) -> None: ...
 
 class Vector(_message.Message):
     __slots__ = ("values",)

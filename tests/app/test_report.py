@@ -5,6 +5,7 @@ import importlib
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from sklearn.metrics import roc_auc_score
 
@@ -12,6 +13,7 @@ import localsgd
 from harness import ROOT, ServerThread, in_thread, results, shared_data
 from localsgd.commands.client import client
 from localsgd.commands.report import report
+from localsgd.report.coefficients import COLLINEAR, MISSING, SEPARATED
 from localsgd.report.study import read_study, render
 from localsgd_client.nocode.readers import read
 from localsgd_client.nocode.site import prepare_site
@@ -59,7 +61,7 @@ def federate(folder, tables, options=None, own=None, **settings):
     return server.directory
 
 
-def assert_like(study, expected, outcome=None, tolerance=0.01):
+def assert_like(study, expected, outcome=None):
     """Compare with statsmodels' estimates and errors, which are named as patsy does."""
     found = {}
     for each in study.fit.coefficients:
@@ -70,12 +72,17 @@ def assert_like(study, expected, outcome=None, tolerance=0.01):
     estimates, errors = expected
     assert found.keys() == set(estimates.index)
     for name, (estimate, error) in found.items():
-        assert estimate == pytest.approx(estimates[name], rel=0.01, abs=0.03 * error), name
-        assert error == pytest.approx(errors[name], rel=tolerance), name
+        assert estimate == pytest.approx(estimates[name], rel=1e-3, abs=1e-3 * error), name
+        assert error == pytest.approx(errors[name], rel=5e-3), name
 
 
-def coded(table):
-    return table.assign(ward=pd.Categorical(table.ward, WARDS), event=(table.y == "yes") * 1)
+def problems(study):
+    named = {c.term.level if c.term.reference else c.term.column: c for c in study.fit.coefficients}
+    return {name: each.problem for name, each in named.items() if each.problem}
+
+
+def coded(table, wards=WARDS):
+    return table.assign(ward=pd.Categorical(table.ward, wards), event=(table.y == "yes") * 1)
 
 
 def logit(table, formula="event ~ age + ward", **options):
@@ -104,7 +111,7 @@ def test_a_rare_outcome_gets_pooled_auc_sensitivity_and_calibration(rare):
     risks, events = localsgd.load_model(run).predict(rows).probabilities["yes"], rows.y == "yes"
     study = read_study(run)
     found = study.performance["Held-out rows"]
-    assert found.auc == pytest.approx(roc_auc_score(events, risks), abs=0.01)
+    assert found.auc == pytest.approx(roc_auc_score(events, risks), abs=0.002)
     assert study.status.metrics["auc"] == found.auc
     assert study.status.metrics["accuracy"] > 0.9 > 0.2 > study.status.metrics["sensitivity"]
     assert "sensitivity" not in study.status.coverage  # It would read "0 of 3 sites".
@@ -152,9 +159,9 @@ def test_secure_sums_give_the_pooled_fit_of_the_sites_without_a_budget(tmp_path,
     table = patients()
     tables = {name: table[start::3] for start, name in enumerate("abc")} | {"d": table[:200]}
     own = {"d": {"epsilon": 50.0}}
-    settings = {"dictionary": tmp_path / "study.toml", "secure_aggregation": True, "l2": 0}
-    study = read_study(federate(tmp_path, tables, own=own, local_steps=15, **settings))
-    assert_like(study, logit(coded(table)), tolerance=0.03)
+    settings = {"dictionary": tmp_path / "study.toml", "secure_aggregation": True}
+    study = read_study(federate(tmp_path, tables, own=own, rounds=2, **settings))
+    assert_like(study, logit(coded(table)))
     assert "a, b, c, and not d" in render(study)
 
 
@@ -184,58 +191,67 @@ def test_the_most_coefficients_fit_in_a_secure_sum(tmp_path):
 def test_several_rows_a_person_give_cluster_robust_errors(tmp_path):
     table = patients(300).loc[np.repeat(np.arange(300), 3)].rename_axis("who").reset_index()
     table["age"] += np.tile([0, 1, 2], 300)
-    run = federate(tmp_path, table, {"one_row_each": False, "person": ("who",)}, l2=0)
+    run = federate(tmp_path, table, {"one_row_each": False, "person": ("who",)}, rounds=1)
     expected = logit(coded(table), cov_type="cluster", cov_kwds={"groups": table.who})
     assert_like(read_study(run), expected)
 
 
-def test_a_linear_model_needs_no_convergence_and_names_a_collinear_column(tmp_path):
+def test_a_linear_model_leaves_out_a_collinear_column(tmp_path):
     table = patients().assign(y=lambda t: 100 + 7 * t.signal, months=lambda t: 12 * t.age)
     study = read_study(federate(tmp_path, table, rounds=1))
     fitted = smf.ols("y ~ age + ward", coded(table)).fit()
-    assert_like(study, (fitted.params.drop("age"), fitted.bse), tolerance=1e-4)
-    problems = {each.term.column: each.problem for each in study.fit.coefficients if each.problem}
-    assert problems == {"age": "collinear", "months": "collinear"}
+    assert_like(study, (fitted.params, fitted.bse))
+    assert problems(study) == {"months": COLLINEAR}
 
 
-def test_nothing_is_compared_with_a_category_that_the_sums_lack(tmp_path):
-    (tmp_path / "study.toml").write_text(DICTIONARY.replace("'west'", "'west', 'east'"))
-    run = federate(tmp_path, patients(), dictionary=tmp_path / "study.toml")
-    found = read_study(run, ["ward=east"]).fit.coefficients
-    assert [each.term.column for each in found if not each.problem] == ["age"]
+def test_a_category_needs_five_people_in_all_and_a_separated_one_has_no_estimate(tmp_path):
+    wards = [*WARDS, "east", "hospice", "spread"]
+    (tmp_path / "study.toml").write_text(DICTIONARY.replace(str(WARDS), str(wards)))
+    table = patients()
+    table.loc[[0, 1, 400, 800], "ward"] = "east"
+    table.loc[10:17, ["ward", "y"]] = "hospice", "yes"
+    table.loc[[2, 3, 402, 403, 802, 803], "ward"] = "spread"
+    table.loc[[2, 402], "y"] = "yes", "no"
+    run = federate(tmp_path, table, dictionary=tmp_path / "study.toml", rounds=1)
+    study, rest = read_study(run), table[~table.ward.isin(["east", "hospice"])]
+    assert problems(study) == {"east": "too few people", "hospice": SEPARATED}
+    assert study.fit.people == 896
+    assert_like(study, logit(coded(rest, [*WARDS, "spread"])))
+    with pytest.raises(SettingsError, match="too few people have 'east'"):
+        read_study(run, ["ward=east"])
 
 
-@pytest.mark.slow
+def test_wholly_separated_classes_have_no_estimates(tmp_path):
+    table = patients().assign(y=lambda t: np.where(t.age > 60, "yes", "no"))
+    found = read_study(federate(tmp_path, table, rounds=1)).fit.coefficients
+    assert all(each.problem for each in found)
+
+
+def test_a_site_with_few_events_counts_among_three_but_not_among_two(tmp_path):
+    table = patients()
+    few = table[600:].drop(table[600:].query("y == 'yes'").index[2:])
+    tables = {"a": table[:300], "b": table[300:600], "few": few}
+    study = read_study(run := federate(tmp_path, tables, rounds=3))
+    pooled = coded(pd.concat(tables.values()))
+    assert_like(study, logit(pooled))
+    risks = localsgd.load_model(run).predict(pd.concat(tables.values())).probabilities["yes"]
+    found = study.performance["Training rows"]
+    assert found.sites == ["a", "b"]
+    assert found.auc == pytest.approx(roc_auc_score(pooled.event, risks), abs=0.002)
+
+    (tmp_path / "two").mkdir()
+    study = read_study(federate(tmp_path / "two", {"a": tables["a"], "few": few}, rounds=1))
+    assert_like(study, logit(coded(tables["a"])))
+    assert "a, and not few" in render(study)
+
+
 def test_three_classes_are_compared_with_the_first(tmp_path):
     table = patients().assign(y=lambda t: np.digitize(t.signal, [-1, 1]))
-    study = read_study(federate(tmp_path, table, l2=0))
+    study = read_study(federate(tmp_path, table, rounds=1))
     fitted = smf.mnlogit("y ~ age + ward", coded(table)).fit(disp=False)
     for index in (0, 1):
         assert_like(study, (fitted.params[index], fitted.bse[index]), str(index + 1))
     assert "2 against 0" in render(study)
-
-
-@pytest.mark.slow
-def test_separation_gets_no_interval_and_a_rare_person_is_in_no_matrix(tmp_path):
-    table = patients()
-    table.loc[:7, ["ward", "y"]] = "hospice", "yes"
-    table.loc[400, ["ward", "y"]] = "hospice", "yes"  # The only one at its site.
-    study = read_study(federate(tmp_path, table))
-    problems = {each.term.level: each.problem for each in study.fit.coefficients if each.problem}
-    assert problems == {"hospice": "not settled"}
-
-    table["y"] = table.signal
-    (tmp_path / "linear").mkdir()
-    model = read_study(federate(tmp_path / "linear", table, rounds=1)).totals.by_name["model"]
-    assert model.values[0] == 900
-    assert model.values[len(sums.MODEL_COUNTS) + 6] == 899  # The Hessian's first entry.
-
-
-def test_a_model_far_from_the_optimum_gets_no_intervals(tmp_path, capsys):
-    run = federate(tmp_path, patients(), rounds=1, local_steps=1)
-    assert all(each.problem for each in read_study(run).fit.coefficients)
-    report(dir=run, out=tmp_path / "report.html")
-    assert "has not converged" in capsys.readouterr().out
 
 
 def test_a_network_has_curves_and_no_coefficients(tmp_path):
@@ -250,29 +266,28 @@ def test_real_data_matches_statsmodels(tmp_path, monkeypatch, data):
     monkeypatch.syspath_prepend(ROOT / "benchmarks")
     sites, folder = importlib.import_module("nocode_sites"), shared_data("heart").parent
     source = sites.heart(folder, 0) if data == "heart" else sites.adult(folder)
-    # Three have a category without events, and the last nearly repeats `marital_status`.
-    separated = ["education", "native_country", "workclass", "relationship"]
-    tables = {
-        name: pd.DataFrame(rows).drop(columns=separated, errors="ignore").replace("?", "unknown")
-        for name, rows in source.sites.items()
-    }
-    options = {"exact_sums": True, "categorical": source.categorical}
-    settings = {"target": source.target, "l2": 0, "rounds": 100, "batch_size": "full"}
-    settings["local_steps"] = 160 if data == "adult" else 40
-    study = read_study(run := federate(tmp_path, tables, options, **settings))
+    tables = {name: pd.DataFrame(rows) for name, rows in source.sites.items()}
+    options = {"categorical": source.categorical, "one_row_each": False}
+    study = read_study(run := federate(tmp_path, tables, options, target=source.target))
     pooled = pd.concat(pd.read_csv(tmp_path / name) for name in tables)
     risks = localsgd.load_model(run).predict(pooled).probabilities[study.card.classes[1]]
-    pooled["event"] = (pooled[source.target] == study.card.classes[1]) * 1
-    references = {each.term.column: each.term.reference for each in study.fit.coefficients}
-    for feature in (each for each in study.card.features if each.categories):
-        column = pooled[feature.name].astype(str)
-        column = column.where(column.isin(feature.categories), "(missing)")  # Rare everywhere.
-        levels = list(dict.fromkeys([references[feature.name], *column]))
-        pooled[feature.name] = pd.Categorical(column, levels)
-    expected = logit(pooled, "event ~ " + " + ".join(f.name for f in study.card.features))
+    events = (pooled[source.target] == study.card.classes[1]).to_numpy()
     found = study.performance["Training rows"].auc
-    assert found == pytest.approx(roc_auc_score(pooled.event, risks), abs=0.005)
-    rare = {"Married-AF-spouse", "Priv-house-serv", "(missing)"}
-    study.fit.coefficients[:] = [c for c in study.fit.coefficients if c.term.level not in rare]
-    common = [name for name in expected[0].index if not any(level in name for level in rare)]
-    assert_like(study, [each[common] for each in expected])
+    assert found == pytest.approx(roc_auc_score(events, risks), abs=0.001)
+
+    def column(term):
+        cells = pooled.get(term.column, pd.Series(1, pooled.index))
+        if term.level == MISSING:  # With the categories that are rare at every site.
+            named = next(f.categories for f in study.card.features if f.name == term.column)
+            return ~cells.astype(str).isin(named)
+        return cells.astype(str) == term.level if term.reference else cells
+
+    terms = [each for each in study.fit.coefficients if each.problem != COLLINEAR]
+    design = np.column_stack([column(each.term) for each in terms]).astype(float)
+    assert len(terms) == np.linalg.matrix_rank(design / abs(design).max(0))
+    fitted = sm.GLM(events, design, sm.families.Binomial()).fit()
+    for each, estimate, error in zip(terms, fitted.params, fitted.bse, strict=True):
+        if each.problem:
+            assert each.problem == SEPARATED and error > 100
+        else:
+            assert (each.estimate, each.error) == pytest.approx((estimate, error), rel=1e-3)

@@ -96,7 +96,7 @@ def client(
     ledger
         With --epsilon, a name under which a new file's spending is kept. Default: the site's.
     exact_sums
-        Send scores and the report's sums as they are, even where they rest on under 5 people.
+        Send scores and counts by risk as they are, even where they rest on under 5 people.
     dry_run
         Show what would be sent and what stays, and stop. With --target, it needs no coordinator.
     json

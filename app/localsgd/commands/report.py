@@ -30,4 +30,4 @@ def report(
         raise StorageError(f"cannot write {out}: {error.strerror}; use --out") from None
     print(f"Wrote {out}")
     if study.fit and not study.fit.is_converged:
-        print("It gives no intervals, because the model has not converged; the page says more.")
+        print("It gives no intervals; the page says why.")

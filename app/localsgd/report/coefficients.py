@@ -1,8 +1,4 @@
-"""Unpenalised coefficients and their standard errors, from a trained model and the sites' sums.
-
-One Newton step from the trained weights takes out the penalty and what training left undone. The
-length of that step also shows when it cannot be trusted.
-"""
+"""Unpenalised coefficients and their standard errors, from the sums of the fit after training."""
 
 import math
 from collections.abc import Mapping
@@ -12,17 +8,16 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
+from localsgd_common.errors import SettingsError
 from localsgd_common.nocode.schema import ModelCard
-from localsgd_common.nocode.sums import MODEL_COUNTS, Array, coefficient_count
+from localsgd_common.nocode.sums import Array, Derivatives
 
-MISSING, UNSETTLED = "(missing)", "not settled"
-_EMPTY, _COLLINEAR, _INVOLVED = 1e-12, 1e-9, 1e-6
-_LONGEST_MOVE = 0.25
-"""How far the step may move a typical row's logit, or its prediction in residual deviations."""
-_LONGEST_STEP = 0.5
-"""That of one coefficient. Under separation it is 1 or more, however long the model trains."""
-_LARGEST_ERROR = 0.25
-"""What the step may be expected to miss the optimum by, in standard errors."""
+MISSING, SEPARATED, COLLINEAR = "(missing)", "no estimate: separation", "left out: collinear"
+_EMPTY, _DEPENDENT = 1e-13, 1e-11
+_NEAR = 1e-3
+"""The squared length of the next Newton step, in standard errors, up to which intervals hold."""
+_LONGEST_STEP = 0.1
+"""That step in one coefficient. Under separation it stays at about 1, however many are taken."""
 
 
 @dataclass(frozen=True)
@@ -55,56 +50,49 @@ class Fit:
     is_converged: bool
     is_clustered: bool
     people: int
-    people_left_out: int
+    rows: int
     quantile: float
     """A 95% interval reaches this many standard errors."""
 
 
 def fit(
-    card: ModelCard, weights: Array, sums: Array, baseline: int, references: Mapping[str, str]
+    card: ModelCard,
+    sums: Derivatives,
+    point: Array,
+    trained: Array,
+    baseline: int,
+    references: Mapping[str, str],
 ) -> Fit:
-    """`weights` has a line for each output, bias first. `baseline` is the class to compare with."""
-    rows, people, left_out, squared_error = sums[: len(MODEL_COUNTS)]
-    gradient, hessian, products = _unpack(sums[len(MODEL_COUNTS) :], coefficient_count(card))
-    gradient = gradient * (1 - left_out / people)  # The Hessian lacks these, so it would overshoot.
-    terms, design = _terms(card, hessian.diagonal(), references)
+    """`sums` were taken at the coefficients `point`. `baseline` is the class to compare with."""
+    rows, people = sums.rows, sums.people
+    terms, design = _terms(card, sums.hessian.diagonal(), references)
     outcomes, contrasts = _outcomes(card, baseline)
     change = np.kron(contrasts, design)
-    trained = np.linalg.solve(
-        change, (weights[1:] - weights[0] if len(weights) > 1 else weights).ravel()
-    )
-    gradient, hessian, products = (
-        change.T @ gradient,
-        change.T @ hessian @ change,
-        change.T @ products @ change,
-    )
+    gradient, hessian = change.T @ sums.gradient, change.T @ sums.hessian @ change
     is_empty = hessian.diagonal() <= _EMPTY * hessian[0, 0]
     kept = _independent(hessian, is_empty)
     inverse = np.zeros_like(hessian)
     inverse[np.ix_(kept, kept)] = np.linalg.inv(hessian[np.ix_(kept, kept)])
-    estimate, step = inverse @ (hessian @ trained - gradient), inverse @ gradient
-    gain, freedom = max(0.0, gradient @ step), rows - kept.sum()
-    variance = 1.0 if card.classes else max(squared_error - gain, 1e-300) / max(freedom, 1)
+    step, estimate = inverse @ gradient, np.linalg.solve(change, point)
+    # The terms that stay take over the part of the collinear ones.
+    estimate = estimate * kept + inverse @ hessian @ (estimate * ~(kept | is_empty)) - step
+    gain, freedom = max(0.0, gradient @ step), max(rows - kept.sum(), 1)
+    variance = 1.0 if card.classes else max(sums.loss - gain, 1e-300) / freedom
     covariance, quantile = variance * inverse, stats.norm.ppf(0.975)
-    if is_clustered := people < rows:
-        correction = people / max(people - 1, 1) * (rows - 1) / max(freedom, 1)
-        covariance = correction * inverse @ products @ inverse
+    is_clustered, is_converged = people < rows, bool(gain <= _NEAR)
+    if is_clustered and sums.products is not None:
+        correction = people / max(people - 1, 1) * (rows - 1) / freedom
+        covariance = correction * inverse @ change.T @ sums.products @ change @ inverse
+    elif is_clustered:
+        is_converged = False
     if is_clustered or not card.classes:
         quantile = stats.t.ppf(0.975, max(1, people - 1 if is_clustered else freedom))
-    # With every row in its Hessian, a linear model's step is exact.
-    is_exact = not (card.classes or is_clustered or left_out)
-    move = math.sqrt(gain / variance / hessian[0, 0]) if kept[0] else math.inf
-    miss = move * math.sqrt(gain / variance) / 2
-    is_near = move <= _LONGEST_MOVE and miss <= _LARGEST_ERROR
-    is_converged = bool(kept[0] and freedom > 0 and (is_exact or is_near))
 
     units, offset = _to_original_units(card, terms, len(outcomes))
     errors = np.sqrt(np.maximum((units @ covariance @ units.T).diagonal(), 0))
-    # Any multiple of these fits as well, so whatever they change has no estimate.
-    free = (np.eye(len(kept)) - inverse @ hessian)[:, ~kept & ~is_empty]
-    free /= np.sqrt(hessian.diagonal()[~kept & ~is_empty])
-    is_free = np.square(units @ free).sum(1) > _INVOLVED * (units @ inverse @ units.T).diagonal()
-    trained, estimate = units @ trained + offset, units @ estimate + offset
+    trained, estimate = units @ np.linalg.solve(change, trained) + offset, units @ estimate + offset
+    # If the classes are wholly separated the deviance vanishes, and no coefficient has a value.
+    is_separated = (abs(step) > _LONGEST_STEP) | (sums.loss < 1)
     coefficients = []
     for index, (outcome, term) in enumerate((o, t) for o in outcomes for t in terms):
         problem = None
@@ -112,22 +100,15 @@ def fit(
             if term.level == MISSING:
                 continue
             problem = "too few people"
-        elif is_free[index]:
-            problem = "collinear"
-        elif card.classes and abs(step[index]) > _LONGEST_STEP:
-            problem = UNSETTLED
+        elif not kept[index]:
+            problem = COLLINEAR
         elif not is_converged:
-            problem = "not converged"
+            problem = "no interval"
+        elif card.classes and is_separated[index]:
+            problem = SEPARATED
         value, error = (math.nan, math.nan) if problem else (estimate[index], errors[index])
         coefficients.append(Coefficient(outcome, term, trained[index], value, error, problem))
-    return Fit(coefficients, is_converged, is_clustered, int(people), int(left_out), quantile)
-
-
-def _unpack(values: Array, size: int) -> tuple[Array, Array, Array]:
-    matrices = np.zeros((2, size, size))
-    lines, columns = np.triu_indices(size)
-    matrices[:, lines, columns] = matrices[:, columns, lines] = values[size:].reshape(2, -1)
-    return values[:size], matrices[0], matrices[1]
+    return Fit(coefficients, is_converged, is_clustered, int(people), int(rows), quantile)
 
 
 def _terms(
@@ -152,6 +133,8 @@ def _terms(
         largest = int(information[own].argmax())
         first_of_two = feature.width == 2 and information[own].all()
         reference = references.get(name, feature.categories[0 if first_of_two else largest])
+        if name in references and not information[start + feature.categories.index(reference)]:
+            raise SettingsError(f"--reference: too few people have {reference!r} for `{name}`")
         others = [place for place, level in enumerate(feature.categories) if level != reference]
         terms += [Term(name, feature.categories[place], reference) for place in others]
         terms.append(Term(name, MISSING, reference))
@@ -175,7 +158,7 @@ def _independent(hessian: Array, is_empty: NDArray[np.bool_]) -> NDArray[np.bool
     """Mark the columns that the earlier ones do not explain, by Gaussian elimination."""
     rest, kept = hessian.copy(), np.zeros(len(hessian), bool)
     for index in np.flatnonzero(~is_empty):
-        if rest[index, index] > _COLLINEAR * hessian[index, index]:
+        if rest[index, index] > _DEPENDENT * hessian[index, index]:
             kept[index] = True
             rest -= np.outer(rest[index], rest[index]) / rest[index, index]
     return kept

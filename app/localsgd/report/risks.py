@@ -51,7 +51,7 @@ def performance(totals: Totals, part: str, *, flipped: bool) -> Performance | No
         sites=sites,
         rows=round(counts.sum()),
         events=round(counts[1].sum()),
-        auc=auc(counts),
+        auc=totals.auc[part].values[0] if part in totals.auc else auc(counts),
         roc=[*dict.fromkeys(zip(false_alarms, found_events, strict=True)), (0, 0)],
         thresholds=thresholds,
         calibration=_calibration(counts),

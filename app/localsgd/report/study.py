@@ -10,11 +10,10 @@ import jinja2
 import numpy as np
 from pydantic import ValidationError
 
-from localsgd.report.coefficients import UNSETTLED, Fit, fit
+from localsgd.report.coefficients import COLLINEAR, SEPARATED, Fit, fit
 from localsgd.report.risks import Performance, performance
 from localsgd_common.errors import SettingsError, StorageError
 from localsgd_common.nocode import sums
-from localsgd_common.nocode.defaults import is_linear
 from localsgd_common.nocode.schema import CARD_DOCUMENT, ModelCard, column_key, listed, value_key
 from localsgd_common.status import Evaluation, Status
 from localsgd_server.nocode.schema_service import stored_summaries
@@ -57,16 +56,6 @@ def read_study(directory: Path, references: Sequence[str] = ()) -> Study:
         evaluation = next(iter(history.evaluations(after=status.round - 1)), None)
     chosen = dict(_reference(card, text) for text in references)
     baseline = card.classes.index(chosen[card.target]) if card.target in chosen else 0
-    model, found = totals.by_name.get(sums.MODEL), None
-    size = sums.coefficient_count(card)
-    if (
-        is_linear(card)
-        and model
-        and len(model.values) == len(sums.MODEL_COUNTS) + size * (size + 2)
-    ):
-        layer = read_round(directory, totals.round).weights
-        weights = np.column_stack([layer["1.bias"].double(), layer["1.weight"].double()])
-        found = fit(card, weights, np.array(model.values), baseline, chosen)
     counts = totals.by_name.get(sums.COHORT)
     used = {column_key(feature.name) for feature in card.features}
     offered = {column_key(c.name): c.name for each in summaries.values() for c in each.columns}
@@ -82,9 +71,27 @@ def read_study(directory: Path, references: Sequence[str] = ()) -> Study:
         ),
         unused_columns=[name for key, name in sorted(offered.items()) if key not in used],
         baseline=baseline,
-        fit=found,
+        fit=_fit(directory, card, totals, baseline, chosen),
         performance={title: each for title, each in measured.items() if each},
     )
+
+
+def _fit(
+    directory: Path, card: ModelCard, totals: sums.Totals, baseline: int, chosen: dict[str, str]
+) -> Fit | None:
+    if (total := totals.by_name.get(sums.MODEL)) is None:
+        return None
+    layer = read_round(directory, totals.round).weights
+    weights = np.column_stack([layer["1.bias"].double(), layer["1.weight"].double()])
+    trained = (weights[1:] - weights[0] if len(weights) > 1 else weights).ravel()
+    point, values = np.array(totals.coefficients), np.array(total.values)
+    if not totals.coefficients:
+        # Version 1 has the sums at the trained model, and counts people whom its matrices lack.
+        if values[2]:
+            return None
+        point, values = trained, np.delete(values, 2)
+        values[2] = values[2] or np.inf  # It has no deviance.
+    return fit(card, sums.Derivatives.unpack(values, len(point)), point, trained, baseline, chosen)
 
 
 def _reference(card: ModelCard, text: str) -> tuple[str, str]:
@@ -106,7 +113,9 @@ def render(study: Study) -> str:
     )
     pages.filters |= {"figure": _figure, "exp": lambda value: np.exp(min(value, 700))}
     template = pages.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.render(vars(study), sums=sums, zip=zip, UNSETTLED=UNSETTLED)
+    return template.render(
+        vars(study), sums=sums, zip=zip, SEPARATED=SEPARATED, COLLINEAR=COLLINEAR
+    )
 
 
 def _figure(value: float | None, form: str = ".4g") -> str:

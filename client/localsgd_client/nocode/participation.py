@@ -11,6 +11,7 @@ import torch
 
 from localsgd_client.connection.link import Patience
 from localsgd_client.nocode.agreement import Negotiation
+from localsgd_client.nocode.answers import Answers
 from localsgd_client.nocode.budget import noisy_count
 from localsgd_client.nocode.disclosure import disclosed
 from localsgd_client.nocode.encoding import far_rows, warn_of_unknown_categories
@@ -26,7 +27,7 @@ from localsgd_client.training.site import Site
 from localsgd_common.errors import DataError
 from localsgd_common.nocode.dictionary import Habits
 from localsgd_common.nocode.schema import MIN_ROWS, ModelCard
-from localsgd_common.nocode.sums import Array
+from localsgd_common.nocode.sums import HELD_OUT, Array
 
 _log = logging.getLogger("localsgd")
 
@@ -91,7 +92,7 @@ def take_part(
             trainer.extreme_rows,
         )
     sums = SiteSums(site, card, training, held_out, exact_sums)
-    shares_scores = sums.shares_scores and not privacy
+    shares_scores = sums.may_score(HELD_OUT) and not privacy
     if len(held_out) and not (shares_scores or privacy):
         _log.warning("scores stay here: under %d people are held out, or of one class", MIN_ROWS)
     compares = len(held_out) and not negotiation.only_evaluates()
@@ -104,6 +105,7 @@ def take_part(
         metrics = {f"alone_{name}": value for name, value in own.items()}
         return metrics, sums.of(trainer.model, is_final=is_final)
 
+    answers = Answers(sums, trainer.model, negotiation.endpoint.name, secure=secure)
     joining = Site(
         model=trainer.model,
         optimizers=(trainer.optimizer,),
@@ -114,6 +116,7 @@ def take_part(
         privacy=privacy,
         policy=negotiation.policy,
         appraise=None if privacy else appraise,
+        answer=None if privacy else answers.add,
     )
     patience = Patience(negotiation.patience, RECONNECT_SECONDS)
     with enter(joining, negotiation.endpoint, patience) as run, watch(run):

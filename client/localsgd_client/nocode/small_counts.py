@@ -1,7 +1,6 @@
 """The rules that keep a site's scores and sums from standing for fewer than five people."""
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from localsgd_common.nocode.sums import CELLS, Array
 
 _FEW_VALUES = 3
 """A count, a sum and a sum of squares can be solved for the counts of this many values."""
-CHUNK_ROWS = 1 << 13
 
 
 def headcount(persons: Indices) -> int:
@@ -62,66 +60,35 @@ def blurred(cells: Indices, persons: Indices) -> Array:
     return counts
 
 
-def unremarkable(card: ModelCard, inputs: Inputs, persons: Indices) -> Mask:
-    """Mark the rows of people whose every trait, and every pair of traits, five of them share.
+def traits(card: ModelCard, inputs: Inputs, targets: Numbers) -> Mask:
+    """Mark the rows of each class, and then those of each thing that sets a row apart.
 
-    A matrix has an entry for each pair of inputs. One that rested on a single person would give
-    their predicted risk or their number, and a whole such line would spell out their row.
+    A matrix has a line for each input. One that rested on one person would spell out their row.
     """
-    traits = np.column_stack([*_traits(card, inputs)])
-    shown, leaving = np.ones(len(inputs), bool), _dominant(card, inputs, persons)
-    pairs, doubtful = _pairs(traits), (MIN_ROWS - 1) * np.bincount(persons).max()
-    while True:  # Leaving some out can make others rare.
-        pairs -= _pairs(traits[leaving[persons] & shown])
-        shown &= ~leaving[persons]
-        for first, counts in enumerate(np.triu(pairs)):
-            if len(seconds := np.flatnonzero((counts > 0) & (counts <= doubtful))):
-                rows = np.flatnonzero(traits[:, first] & shown)
-                for both in traits[np.ix_(rows, seconds)].T:
-                    holders = np.unique(persons[rows[both]])
-                    leaving[holders] |= len(holders) < MIN_ROWS
-        if not leaving[persons[shown]].any():
-            return shown
-
-
-def _pairs(traits: Mask) -> Array:
-    """Count the rows that have each pair of traits."""
-    total = np.zeros((traits.shape[1],) * 2)
-    for start in range(0, len(traits), CHUNK_ROWS):
-        chunk = traits[start : start + CHUNK_ROWS].astype(np.float32)
-        total += chunk.T @ chunk
-    return total
-
-
-def _blocks(card: ModelCard, inputs: Inputs) -> Iterator[tuple[bool, Inputs]]:
-    """Yield whether each column holds numbers, and its inputs."""
+    found = [targets == each for each in range(len(card.classes))]
     start = 0
     for feature in card.features:
-        yield bool(feature.scaling), inputs[:, start : (start := start + feature.width)]
+        block = inputs[:, start : (start := start + feature.width)]
+        found += [*(block != 0).T]  # A missing number is 0, and may have a flag beside it.
+        if feature.scaling:
+            numbers, given = block[:, 0], block[:, 0] != 0
+            usual = np.quantile(numbers[given], 0.5, method="lower") if given.any() else 0
+            # The second are so far out that each outweighs the spread of all the sites' rows.
+            found += [given & (numbers != usual), np.square(numbers) > card.rows]
+        else:
+            found.append(~block.any(1))
+    return np.column_stack(found)
 
 
-def _traits(card: ModelCard, inputs: Inputs) -> Iterator[Mask]:
-    """Yield who has each category, gap, value of a flag, or departure from a usual number."""
-    for is_number, block in _blocks(card, inputs):
-        if not is_number:
-            yield from (*(block != 0).T, np.count_nonzero(block, axis=1) == 0)
-            continue
-        for numbers in block.T:
-            if len(values := np.unique(numbers)) <= _FEW_VALUES:
-                yield from (numbers == value for value in values)
-            else:
-                yield (given := numbers != 0)  # Missing ones are 0.
-                yield given & (numbers != np.quantile(numbers[given], 0.5, method="lower"))
+def holders(traits: Mask, persons: Indices) -> Indices:
+    """Count the people who have each trait."""
+    return np.array([headcount(persons[rows]) for rows in traits.T])
 
 
-def _dominant(card: ModelCard, inputs: Inputs, persons: Indices) -> Mask:
-    """Mark each person who has most of a column's spread, since its line would be their row."""
-    found = np.zeros(persons.max() + 1, bool)
-    for is_number, block in _blocks(card, inputs):
-        if is_number:
-            squares = np.bincount(persons, np.square(block[:, 0] - np.median(block[:, 0])))
-            largest = squares.argsort()[:-MIN_ROWS:-1]
-            smaller = squares.sum() - squares[largest].cumsum()
-            for place in np.flatnonzero(squares[largest] > smaller):
-                found[largest[: place + 1]] = True
-    return found
+def without_rare(traits: Mask, persons: Indices, kept: Mask) -> Mask:
+    """Return the `kept` rows, less those with a trait that under five of their people have."""
+    while (
+        leaving := traits[:, holders(traits[kept], persons[kept]) < MIN_ROWS].any(1) & kept
+    ).any():
+        kept = kept & ~leaving
+    return kept

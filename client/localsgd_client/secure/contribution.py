@@ -23,7 +23,7 @@ from localsgd_protos import training_pb2 as pb
 OPEN_FIELDS = (
     *("ticket", "steps", "step_sum", "plain_sgd", "peak_rate", "effort", "idle", "control_lost"),
     *("compute_seconds", "download_seconds", "evaluation_examples", "spent", "noise_squared"),
-    "overlapped_seconds",
+    *("overlapped_seconds", "mask_key"),
 )
 _LARGEST_METRIC = 1e22  # Its square, weighted, still fits among the scalars.
 

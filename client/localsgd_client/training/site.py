@@ -12,6 +12,7 @@ from localsgd_client.policy import Policy
 from localsgd_client.privacy.terms import Privacy
 from localsgd_client.training.metrics import Appraise, Evaluate
 from localsgd_common.errors import PrivacyError
+from localsgd_protos import training_pb2 as pb
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,8 @@ class Site:
     policy: Policy
     appraise: Appraise | None = None
     """What a no-code site adds to each evaluation, for the report."""
+    answer: Callable[[str, pb.Report], None] | None = None
+    """Puts a no-code site's answer to a plan's `question` in its report."""
 
 
 def bound_by_policy(site: Site, endpoint: Endpoint) -> Site:

@@ -35,6 +35,8 @@ class Viewers:
                 report.evaluation_examples = site.evaluation_examples
         if plan.evaluate and site.appraise and not site.privacy:
             add_appraisal(report, *site.appraise(plan.round - 1, plan.task == pb.Plan.FINISH))
+        if plan.question and site.answer and not site.privacy:
+            site.answer(plan.question, report)
         # The same model may come twice: to evaluate and then to train, or for a second try.
         shown, self._shown = self._shown, (plan.round, plan.rollbacks)
         if site.on_model and self.has_joined and shown != self._shown:

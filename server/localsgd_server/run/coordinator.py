@@ -224,6 +224,10 @@ class Coordinator:
                 phase, only = Phase.EVALUATION, evaluators
         phase = phase or Phase.TRAINING
         learner.assign(TASKS[phase], evaluate or phase is not Phase.TRAINING)
+        if phase is Phase.FINAL_EVALUATION:
+            plan.question = self.results.question(learner.memory.round, self._version)
+        if plan.question:
+            learner.assign(pb.Plan.EVALUATE, False)
         self._round_began = self._round_began or time.monotonic()
         names = machine.open(phase, plan.round, time.monotonic(), only)
         best_round = self.results.scoreboard.best_round
@@ -240,6 +244,11 @@ class Coordinator:
             return self.summing.updates()
         return [self.sessions.answers.update_of(self.sessions.connections[name]) for name in names]
 
+    def _reports(self) -> dict[str, pb.Report]:
+        if self.settings.secure_aggregation:
+            return self.summing.reports()
+        return dict(sorted(self.sessions.answers.reports.items()))
+
     def _screen(self, names: list[str]) -> None:
         assert self.learner is not None
         answers = self.sessions.answers
@@ -250,6 +259,10 @@ class Coordinator:
     async def _close(self, phase: Phase, turnout: Turnout) -> None:
         if phase is Phase.FIRST_UPLOAD:
             await self._begin(self._updates(turnout.counted)[0])
+            return
+        if self.learner and self.learner.plan.question:
+            await self.results.take_answers(self._reports(), self.summing.summed)
+            self.machine.ready()
             return
         await self._take_evaluations(phase)
         if phase is Phase.FINAL_EVALUATION:
@@ -336,10 +349,7 @@ class Coordinator:
     async def _take_evaluations(self, phase: Phase) -> None:
         assert self.learner is not None
         board, roster = self.results.scoreboard, self.machine.roster
-        reports = dict(sorted(self.sessions.answers.reports.items()))
-        if self.settings.secure_aggregation:
-            reports = self.summing.reports()
-        summed = self.summing.summed
+        reports, summed = self._reports(), self.summing.summed
         pooled = await self.results.take_sums(self.committed, self._version, reports, summed)
         if evaluation := board.from_sites(self.committed, reports, roster):
             evaluation.metrics |= pooled

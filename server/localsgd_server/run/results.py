@@ -4,11 +4,13 @@ from collections.abc import Collection, Mapping
 from functools import partial
 
 from localsgd_common.nocode import sums
+from localsgd_common.nocode.schema import CARD_DOCUMENT, ModelCard
 from localsgd_common.status import Evaluation
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.summed import Summed
 from localsgd_server.run.account import Account
 from localsgd_server.run.evaluation import Scoreboard
+from localsgd_server.run.inquiry import Inquiry
 from localsgd_server.run.roster import Attendance, Roster
 from localsgd_server.run.round import some
 from localsgd_server.run.totals import add_up, stored_totals, take_in
@@ -27,6 +29,7 @@ class Results:
         self._recorder = recorder
         self._roster = roster
         self._lacking: set[str] = set()
+        self._inquiry: Inquiry | None = None
         evaluations = folder.history.evaluations()
         self._replay(evaluations)
         for evaluation in evaluations:
@@ -85,9 +88,26 @@ class Results:
             return {}
         totals = self.totals(round, version)
         take_in(totals, summed.vectors if summed else add_up(reports))
+        await self._store(totals)
+        return totals.pooled_metrics()
+
+    def question(self, round: int, version: int) -> str:
+        """Return what no-code sites must still be asked about this final model, if anything."""
+        card = self._folder.history.document(CARD_DOCUMENT)
+        if card and not self._inquiry and not self._folder.progress.delivered:
+            self._inquiry = Inquiry(
+                ModelCard.model_validate_json(card), self.totals(round, version)
+            )
+        return self._inquiry.question if self._inquiry else ""
+
+    async def take_answers(self, reports: Mapping[str, pb.Report], summed: Summed | None) -> None:
+        assert self._inquiry is not None
+        self._inquiry.take(reports, summed)
+        await self._store(self._inquiry.totals)
+
+    async def _store(self, totals: sums.Totals) -> None:
         write = partial(self._folder.history.put_document, sums.DOCUMENT, totals.model_dump_json())
         await self._recorder.persist("the history", write)
-        return totals.pooled_metrics()
 
     async def write_model(
         self,
@@ -97,7 +117,7 @@ class Results:
         absent: Collection[str],
         reason: str | None = None,
     ) -> None:
-        card = self._folder.history.document("model_card")
+        card = self._folder.history.document(CARD_DOCUMENT)
         privacy = models.privacy_of(self._roster.sites, self._roster.attendance.privacy)
         provenance = models.Provenance(round, card, sorted(absent), reason, privacy)
         write = partial(models.write_model, self._folder.directory / name, model, provenance)

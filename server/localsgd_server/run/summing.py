@@ -6,6 +6,9 @@ unmasked. One that restarts after it finishes the same attempt, from the sites' 
 
 Once a model has a sealed sum, its scores go into no other: two sums could differ by one site's, and
 a site keeps only its last shares, which the first sum may still need.
+
+The sum of the answers to a report's question is not stored, since a restart asks a new question. It
+is given up if any of the sites that were asked drops out.
 """
 
 import asyncio
@@ -17,7 +20,7 @@ from functools import partial
 from pydantic import BaseModel, ConfigDict
 
 from localsgd_common.model.layout import allocate
-from localsgd_common.nocode.sums import FINAL_NAMES, NAMES
+from localsgd_common.nocode.sums import ANSWER, FINAL_NAMES, NAMES, Question
 from localsgd_protos import secure_pb2 as spb
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.learner import Learner
@@ -73,6 +76,7 @@ class Summing:
         """That of the model for which a sum was last sealed."""
         self._said: set[str] = set()
         self._withheld: set[str] = set()
+        self._questioned: set[str] = set()
 
     def open(self, learner: Learner, version: int, is_scored: bool) -> bool:
         """A request has opened. If its sum was sealed before a restart, take that up and say so.
@@ -81,7 +85,9 @@ class Summing:
         """
         self._learner, self._version, self.summed = learner, version, None
         self._reports, self._transfers, self._said = {}, {}, set()
-        if self._stored is None:
+        question = learner.plan.question
+        self._questioned = set(Question.from_json(question).keys if question else ())
+        if self._stored is None or question:
             return False
         pending = Pending.model_validate_json(self._stored["pending"])
         plan, opened = pb.Plan.FromString(pending.plan), learner.plan
@@ -108,6 +114,7 @@ class Summing:
         has_scores = any(metric.hidden for each in reports.values() for metric in each.evaluation)
         is_fresh = self._version != self._sealed_version
         evaluate, due = has_scores and is_fresh, NAMES if is_fresh else FINAL_NAMES
+        due = (ANSWER,) if self._questioned else due
         sums = [n for n in due if n not in known and any(n in r.sums for r in reports.values())]
         self._attempt_among = partial(
             Summation, self._learner, self._folder.settings, evaluate=evaluate, sums=sums
@@ -135,6 +142,8 @@ class Summing:
         """The open step has all the replies that it will get."""
         attempt = self._attempt
         assert attempt is not None
+        if isinstance(attempt, Summation) and not self._questioned.issubset(answered):
+            return self._abandon({})
         try:
             if isinstance(attempt, Summation) and attempt.step.phase is Phase.MASKED_UPLOAD:
                 await self._seal(attempt, answered)
@@ -186,6 +195,9 @@ class Summing:
         self._transfers = {n: (size, u.ended - u.started) for n, u in uploads.items()}
         seal = partial(attempt.seal, payloads, total)
         sealed = await asyncio.to_thread(seal) if heavy else seal()
+        if self._questioned:
+            self._attempt = Unmasking(sealed, waits=False)
+            return
         pending = Pending(
             sealed=sealed,
             version=self._version,

@@ -1,22 +1,26 @@
 """What can be solved from a site's scores and from its sums for the report."""
 
-from itertools import combinations_with_replacement
+from itertools import combinations
 
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 from localsgd.commands.client import client
+from localsgd_client.nocode.answers import Answers
 from localsgd_client.nocode.models import build_model
 from localsgd_client.nocode.readers import read
 from localsgd_client.nocode.site import prepare_site
-from localsgd_client.nocode.small_counts import blurred, unremarkable
+from localsgd_client.nocode.small_counts import blurred
 from localsgd_client.nocode.source import ReadOptions
 from localsgd_client.nocode.summary import ColumnChoices
 from localsgd_client.nocode.sums import SiteSums
+from localsgd_common.errors import ProtocolError
 from localsgd_common.nocode import sums
 from localsgd_common.nocode.schema import Feature, ModelCard, Scaling
+from localsgd_common.secure import scalars
+from localsgd_protos import training_pb2 as pb
+from localsgd_server.run.inquiry import Inquiry
 
 CARD = ModelCard(
     model="logistic",
@@ -54,59 +58,113 @@ def site_sums(tmp_path):
     return make
 
 
-def sent(own, slope=0.5):
-    model = build_model(CARD)
-    with torch.no_grad():
-        model[1].weight[0, 0] = slope
-    return own.of(model, is_final=True)
+def answers(sites):
+    return {
+        name: Answers(own, build_model(CARD), name, secure=False) for name, own in sites.items()
+    }
 
 
-def matrices(own, slope=0.5):
-    return sent(own, slope)[sums.MODEL][len(sums.MODEL_COUNTS) + 1 + CARD.inputs :]
+def ask(inquiry, sites):
+    """Put the open question to these sites, and return their reports."""
+    reports = {name: pb.Report() for name in sites}
+    for name, site in sites.items():
+        site.add(inquiry.question, reports[name])
+    inquiry.take(reports, None)
+    return reports
 
 
-@pytest.mark.parametrize(("seed", "most_rows"), [(0, 1), (1, 1), (3, 3), (4, 50)])
-def test_no_cell_of_a_cross_table_has_one_to_four_people(site_sums, seed, most_rows):
-    own = site_sums(table := patients(seed, most_rows=most_rows))
-    shown = table[unremarkable(CARD, own.training.inputs, own.site.persons(CARD))]
-    assert shown.who.nunique() > 150
-    for pair in combinations_with_replacement(["smoker", "sex", "ward"], 2):
-        assert shown.groupby(list({*pair}), dropna=False).who.nunique().min() >= 5
+def totals_of(sites):
+    inquiry, sites = Inquiry(CARD, sums.Totals(round=1, model_version=1)), answers(sites)
+    while inquiry.question:
+        ask(inquiry, sites)
+    return inquiry.totals
 
 
-def test_the_only_person_with_two_common_categories_is_in_no_matrix(site_sums):
-    table = patients(people=400)
-    table.loc[table.ward == "north", "sex"] = "m"
-    table.loc[0, ["sex", "ward"]] = "f", "north"
-    older = table.assign(age=table.age + (table.who == 0))
-    assert matrices(site_sums(table)).any()
-    np.testing.assert_array_equal(matrices(site_sums(table)), matrices(site_sums(older)))
-    assert (matrices(site_sums(table, True)) != matrices(site_sums(older, True))).any()
+@pytest.fixture
+def three(site_sums):
+    return {name: site_sums(patients(seed)) for seed, name in enumerate("abc")}
 
 
-def test_a_person_with_an_extreme_number_is_in_no_matrix(site_sums):
-    table = patients(people=400)
-    old, older = (table.assign(age=table.age + (table.who == 0) * more) for more in (900, 950))
-    np.testing.assert_array_equal(matrices(site_sums(old), 0), matrices(site_sums(older), 0))
+@pytest.mark.parametrize("sites", ["a", "ab", "abc"])
+@pytest.mark.parametrize(("column", "odd"), [("smoker", np.nan), ("ward", "west"), ("age", 900)])
+def test_a_person_whom_under_five_resemble_is_in_no_matrix(site_sums, sites, column, odd):
+    def matrices(sex):
+        tables = {
+            name: patients(seed).dropna().query("ward != 'west'") for seed, name in enumerate(sites)
+        }
+        tables["a"].loc[tables["a"].index[0], [column, "sex"]] = odd, sex
+        return totals_of({n: site_sums(table) for n, table in tables.items()}).by_name[sums.MODEL]
+
+    assert matrices("f") == matrices("m")
+
+
+def test_one_of_two_sites_keeps_what_is_rare_there(site_sums):
+    table = patients()
+    table.loc[table.index[table.ward == "west"][2:], "ward"] = "east"
+    totals = totals_of({"a": site_sums(table), "b": site_sums(patients(1))})
+    assert totals.by_name[sums.MODEL].values[0] == 398
+
+
+def test_no_answer_can_be_read_without_all_the_others(three):
+    inquiry, sites = Inquiry(CARD, sums.Totals(round=1, model_version=1)), answers(three)
+    ask(inquiry, sites)
+    seen = []
+    while inquiry.question:
+        masked = [report.masked_answer for report in ask(inquiry, sites).values()]
+        for some in (*combinations(masked, 1), *combinations(masked, 2)):
+            assert min(map(abs, scalars.unpack(scalars.add(some), len(some)))) > 1e50
+        seen += [each[:64] for each in masked]
+    assert len(set(seen)) == len(seen) > 12
+
+
+@pytest.mark.parametrize("asked", [1, 2, 5])
+def test_sites_may_restart_but_not_change_once_a_total_is_open(three, asked):
+    def after(change):
+        inquiry, sites = Inquiry(CARD, sums.Totals(round=1, model_version=1)), answers(three)
+        for _ in range(asked):
+            ask(inquiry, sites)
+        change(sites)
+        while inquiry.question:
+            ask(inquiry, sites)
+        return inquiry.totals
+
+    whole = totals_of(three)
+    assert after(lambda sites: sites.update(answers({"b": three["b"]}))) == whole
+    assert after(lambda sites: sites.update(answers({"late": three["b"]}))) == whole
+    rest = after(lambda sites: sites.pop("c"))
+    assert rest.asked == (["a", "b"] if asked == 1 else ["a", "b", "c"])
+    assert all(total.sites == rest.asked for total in rest.by_name.values())
 
 
 @pytest.mark.parametrize("most_rows", [1, 10])
-def test_a_few_events_show_in_no_score_risk_or_matrix(site_sums, most_rows):
+def test_a_few_events_show_in_no_score_risk_or_matrix(site_sums, three, most_rows):
     table = patients(most_rows=most_rows)
-    first, second = (
-        site_sums(table.assign(y=np.where(table.who.isin(events), "yes", "no")))
-        for events in ([1], [2, 3, 4, 5])
-    )
-    assert not first.shares_scores and not second.shares_scores
-    assert sent(first).keys() == sent(second).keys() == {sums.COHORT, sums.MODEL}
-    assert matrices(first).any()
-    np.testing.assert_array_equal(matrices(first), matrices(second))
-    assert site_sums(table).shares_scores
+    few = site_sums(table.assign(y=np.where(table.who < 4, "yes", "no")))
+    assert site_sums(table).may_score(sums.HELD_OUT) and not few.may_score(sums.HELD_OUT)
+    assert few.of(build_model(CARD), is_final=True).keys() == {sums.COHORT}
+    assert not totals_of({"few": few}).asked
+    assert totals_of({"few": few, "a": three["a"]}).asked == ["a"]
 
 
-def test_a_model_that_weighs_a_few_people_gets_no_matrix(site_sums):
-    assert not matrices(site_sums(patients()), slope=300).any()
-    assert not matrices(site_sums(patients(people=12))).any()
+def test_too_few_people_or_events_give_no_matrix(site_sums):
+    totals = totals_of({name: site_sums(patients(people=5)) for name in "abc"})
+    assert totals.has_too_few and not totals.by_name
+    table = patients(most_rows=4)
+    rare = site_sums(table.assign(y=np.where(table.who < 2, "yes", "no")))
+    totals = totals_of(dict.fromkeys("abc", rare))
+    found = sums.Derivatives.unpack(np.array(totals.by_name[sums.MODEL].values), 1 + CARD.inputs)
+    assert totals.has_too_few and found.products is None
+
+
+def test_a_malformed_question_or_answer_ends_cleanly(three):
+    inquiry, sites = Inquiry(CARD, sums.Totals(round=1, model_version=1)), answers(three)
+    ask(inquiry, sites)
+    for question in ("{", inquiry.question.replace("risks", "derivatives")):
+        with pytest.raises(ProtocolError):
+            sites["a"].add(question, pb.Report())
+    while inquiry.question:
+        inquiry.take({name: pb.Report(mask_key=b"k", masked_answer=b"x") for name in sites}, None)
+    assert not inquiry.totals.asked
 
 
 def test_risks_hide_the_few_people_of_a_cell():
