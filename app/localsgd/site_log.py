@@ -1,4 +1,4 @@
-"""A site's log, and the terms of a run, in words. The coordinator's text is quoted and escaped."""
+"""A site's log, and the terms of a run, in words. The coordinator's text is escaped."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -23,13 +23,9 @@ class RunSummary:
     updates: int = 0
     nbytes: int = 0
 
-    @property
-    def run_id(self) -> str:
-        return self.log.path.parent.name
-
     def __str__(self) -> str:
         sent = f"{self.updates:,} updates, {decimal(self.nbytes)} sent"
-        return printable(f"{self.time}  {self.run_id}  {self.state:8}  {sent}  {self.name!r}")
+        return printable(f"{self.time}  {self.log.run_id}  {self.state:8}  {sent}  {self.name!r}")
 
 
 def summarise(log: RunLog) -> RunSummary:
@@ -54,7 +50,7 @@ def terms_lines(name: str, task: str, terms: Mapping[str, Any]) -> Iterator[str]
         del shown["local_steps"]
     shown["secure_aggregation"] = "yes" if terms.get("secure_sites") else "no"
     for key, value in (shown | dict(terms)).items():
-        yield printable(f"  {key:20}{value if key == 'config' else _text(value)}")
+        yield printable(f"  {key:20}{value if isinstance(value, str) else _text(value)}")
 
 
 def entry_lines(entry: Entry) -> Iterator[str]:

@@ -4,14 +4,10 @@ import time
 from collections.abc import Sequence
 
 from localsgd_common.status import ABSENT_STATES, Status
+from localsgd_common.text import printable as printable
 
 METRICS_IN_A_LINE = 4
 NAMES_IN_A_LINE = 5
-
-
-def printable(text: str) -> str:
-    """Names and messages come from clients, and must not move the cursor or start a line."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def number(value: float | None) -> str:

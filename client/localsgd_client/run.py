@@ -277,11 +277,12 @@ def config(
     *,
     name: str | None = None,
     insecure: bool = False,
+    policy: Policy | str | os.PathLike[str] | None = None,
     connect_timeout: float = 60.0,
 ) -> dict[str, Any]:
     """Return the run's `config` table without joining. The arguments are those of `join`."""
     patience = Patience(connect_timeout, connect_timeout)
-    return read_config(Endpoint.parse(target, name, insecure), patience)
+    return read_config(Endpoint.parse(target, name, insecure), patience, Policy.of(policy))
 
 
 def _several(given: object) -> tuple[object, ...]:

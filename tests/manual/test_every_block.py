@@ -10,6 +10,7 @@ from manual.pages import PAGES
 SNIPPETS, SHELL = "manual/test_snippets.py", "manual/test_shell_blocks.py"
 TRAINERS, COMPOSE = "manual/test_trainers_page.py", "compose/test_compose.py"
 HUB = "manual/test_hub_page.py"
+STANDING = "client/standing/test_at_a_hub.py"
 HEART = SNIPPETS, "test_the_heart_disease_walk_through"
 DICTIONARY = "client/nocode/test_dictionary.py", "test_the_manual_s_files"
 BACKUP = "server/federation/test_backup.py", "test_a_restored_run_trains_on"
@@ -84,6 +85,12 @@ BLOCKS = {
     "simulator.md": [
         ("sh", "localsgd simulate", (SHELL, "test_the_simulators_commands")),
         *3 * [("python", "", (SNIPPETS, "test_the_simulator"))],
+    ],
+    "standing-site.md": [
+        ("sh", "localsgd site", (STANDING, "test_a_script")),
+        ("toml", "min_local_steps", (STANDING, "test_the_manuals_policy")),
+        ("sh", "localsgd approve", (STANDING, "test_the_manuals_policy")),
+        ("ini", "ExecStart", (STANDING, "test_the_systemd_unit")),
     ],
     "trainers.md": [
         ("python", "localsgd.lightning", (TRAINERS, "test_lightning")),

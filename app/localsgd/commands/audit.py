@@ -44,7 +44,7 @@ def audit(
     if run is None:
         print("\n".join(map(str, found)))
         return
-    if not (chosen := [each for each in found if run in (each.name, each.run_id)]):
+    if not (chosen := [each for each in found if run in (each.name, each.log.run_id)]):
         raise SettingsError(f"this site has no log of a run {run!r}; leave it out for a list")
     for summary in chosen:
         print(summary.log.path)

@@ -13,6 +13,7 @@ import grpc
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_common import wire
 from localsgd_common.errors import Error, NetworkError
+from localsgd_common.text import printable
 
 logger = logging.getLogger("localsgd.client")
 
@@ -72,7 +73,7 @@ class Dialer:
             except grpc.RpcError as error:
                 if fatal := self._diagnose(error):
                     raise fatal from None
-                cause = (error.details() or "no answer").rpartition(": ")[2]
+                cause = printable(error.details() or "no answer").rpartition(": ")[2]
             if self.heard:
                 self._had_contact, self._silent_since = True, time.monotonic()
                 pause = _FIRST_PAUSE_SECONDS

@@ -25,6 +25,7 @@ from localsgd_common.errors import (
     SettingsError,
 )
 from localsgd_common.invite import NAME_KEY, RUN_KEY, SECRET_KEY, SECRET_SCHEME, Invite, check_name
+from localsgd_common.text import printable
 
 if TYPE_CHECKING:
     from cryptography import x509
@@ -150,7 +151,7 @@ class Endpoint:
 
     def diagnose(self, error: grpc.RpcError) -> Error | None:
         """Return the cause of a failure that will not pass, or None if retrying is right."""
-        details = error.details() or ""
+        details = printable(error.details() or "")
         if error.code() == grpc.StatusCode.PERMISSION_DENIED and self in _pinned:
             self.unpin()
             moved = f"{self.address} now serves a different run than this process began with"

@@ -21,6 +21,7 @@ from localsgd_client.secure.masker import Masker
 from localsgd_common.errors import ProtocolError
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import allocate, bytes_of
+from localsgd_common.text import printable
 from localsgd_common.update.chain import Chain
 from localsgd_common.update.codecs import make_codec
 from localsgd_common.update.overlap import follow, plan_ahead
@@ -242,7 +243,7 @@ class Exchange(Bystander):
         if isinstance(news, SumRequest):
             self._take_step(news)
             return
-        logger.warning("round %d left out our update: %s", self._plan.round, news.reason)
+        logger.warning("round %d left out our update: %s", self._plan.round, printable(news.reason))
         self._chain.reject()
         self._diverged |= news.diverged
 

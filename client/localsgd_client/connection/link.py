@@ -48,13 +48,18 @@ _CLOSE_SECONDS = 2.0
 Outbox = queue.SimpleQueue[Frames | None]
 
 
-def read_config(endpoint: Endpoint, patience: Patience) -> dict[str, Any]:
+def read_config(
+    endpoint: Endpoint, patience: Patience, policy: Policy | None = None
+) -> dict[str, Any]:
     """Return the run's `config` table without joining, so a live site of this name carries on."""
-    return parse_config(read_welcome(endpoint, patience).config)
+    return parse_config(read_welcome(endpoint, patience, policy).config)
 
 
-def read_welcome(endpoint: Endpoint, patience: Patience) -> pb.Welcome:
-    with noting_refusals(), closing(Link(endpoint, patience)) as link:
+@noting_refusals()
+def read_welcome(
+    endpoint: Endpoint, patience: Patience, policy: Policy | None = None
+) -> pb.Welcome:
+    with closing(Link(endpoint, patience, Overseer(endpoint, policy or Policy()))) as link:
         welcome = link.receive()
     assert isinstance(welcome, pb.Welcome)
     return welcome

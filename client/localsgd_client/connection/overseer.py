@@ -42,11 +42,11 @@ class Overseer:
             return
         if self._log is None and self._policies[0].log:
             self._begin_log(run)
-        self._endpoint.pin(run.run_id)
         with self._logging_refusal():
             for policy in self._policies:
                 policy.check_run(run)
             self._require_approved(digest_of(terms_of(run)) == self._approved)
+        self._endpoint.pin(run.run_id)
         self._run = run
 
     def check_plan(self, plan: pb.Plan) -> pb.Plan:

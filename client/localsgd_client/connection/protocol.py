@@ -40,6 +40,7 @@ from localsgd_client.connection.phases import (
 from localsgd_client.connection.replica import Replica
 from localsgd_common import wire
 from localsgd_common.errors import AccessError, Error, ModelError, ProtocolError, RunFailedError
+from localsgd_common.text import printable
 from localsgd_protos import training_pb2 as pb
 from localsgd_protos.secure_pb2 import SumRequest
 
@@ -236,7 +237,7 @@ class SiteProtocol:
             case "ping":
                 return [_PONG]
             case "waiting":
-                self.waiting = message.waiting
+                self.waiting = printable(message.waiting)
             case "end":
                 self._end(message.end)
         return ()
@@ -281,6 +282,7 @@ class SiteProtocol:
         self.offered = start
 
     def _end(self, end: pb.End) -> None:
+        end.reason = printable(end.reason)
         if end.cause in _REFUSALS:
             raise _REFUSALS[end.cause](f"the coordinator refused {self._name}: {end.reason}")
         if end.cause != pb.End.FINISHED:

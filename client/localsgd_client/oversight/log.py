@@ -31,6 +31,7 @@ class RunLog:
     """The agent and the command both add to it, and so the agent learns how the command ended."""
 
     def __init__(self, folder: Path) -> None:
+        self.run_id = folder.name
         self.path = folder / "log.jsonl"
 
     @property

@@ -5,12 +5,12 @@ import hashlib
 import json
 import os
 import signal
+import sys
 import threading
-import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
-import filelock
 from google.protobuf.json_format import MessageToDict
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -21,7 +21,6 @@ from localsgd_protos import training_pb2 as pb
 VARIABLE = "LOCAL_SGD_TURN"
 """Not `LOCALSGD_*`, since a coordinator reads each of those as a setting."""
 RUN_ID = "[0-9a-f]{16}"
-_LEASE_SECONDS = 0.2
 
 
 class Turn(BaseModel):
@@ -87,23 +86,17 @@ def _take_turn(text: str) -> Turn:
             f"`localsgd site` keeps its state in {turn.state_dir}, which this command cannot see; "
             "in a container, mount it at the same path"
         )
-    _die_without(turn.lease)
-    threading.Thread(target=_watch, args=[turn.lease], name="localsgd lease", daemon=True).start()
+    if sys.platform != "win32":
+        watch = functools.partial(_die_with_agent, turn.lease)
+        threading.Thread(target=watch, name="localsgd lease", daemon=True).start()
     return turn
 
 
-def _watch(lease: Path) -> None:
+def _die_with_agent(lease: Path) -> None:
     """Signals to the command's process group miss some processes, such as torchrun's workers."""
-    while True:
-        time.sleep(_LEASE_SECONDS)
-        _die_without(lease)
+    import fcntl
 
-
-def _die_without(lease: Path) -> None:
-    try:
-        with filelock.FileLock(lease, timeout=0):
-            pass
-    except filelock.Timeout:
-        return
+    with suppress(FileNotFoundError), lease.open("rb") as file:
+        fcntl.flock(file, fcntl.LOCK_SH)
     # No farewell, so that the coordinator waits for the process that takes this one's place.
-    os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -66,6 +66,8 @@ class Agent:
         """Serve until `stop` is set. Raise if the coordinator turns the site away."""
         with self._folder.owned():
             self._record = self._folder.record()
+            for log in self._folder.logs():  # The last agent may have been killed before it could.
+                self._folder.clear_state(log.run_id)
             with closing(Standby(self._endpoint, self._state())) as standby:
                 try:
                     while not stop.is_set():
@@ -239,9 +241,7 @@ class Agent:
         if start.has_finished:
             if code:
                 logger.warning("after the run %r, %s", record.name, describe_exit(code))
-            # Unless the run has been extended, and the state is needed again.
-            if not (self._record and self._record.run_id == record.run_id):
-                self._folder.clear_state(record.run_id)
+            self._folder.clear_state(record.run_id)
         elif record is self._record and not start.command.is_stopping:
             self._judge(record, code, start.log_offset)
 

@@ -18,6 +18,7 @@ from localsgd_common.errors import StorageError
 from localsgd_common.files import default_state_folder, file_name, write_private
 
 FORMAT_VERSION = 1
+_STATE_FILES = (".pt", ".bookmark")
 Activity = Literal["ASKING", "RUNNING", "DECLINED", "FAILED", "EXITED"]
 
 
@@ -101,14 +102,24 @@ class SiteFolder:
         return self._read("decision.json", Decision)
 
     def clear_state(self, run_id: str) -> None:
-        """Delete a finished run's optimizer state, unless its file may hold private tensors."""
-        joins = [each for each in RunLog(self.run(run_id)).read() if each["event"] == "joined"]
-        if joins and all(each.get("private") == 0 for each in joins):
-            for ending in ".pt", ".bookmark":
-                name = glob.escape(file_name(self._name, f"-{run_id}{ending}"))
-                for path in *self.state_dir.glob(name), *self.state_dir.glob(f".{name}.*"):
-                    with suppress(OSError):
-                        path.unlink()
+        """Delete a run's optimizer state if it has finished, and had no private tensors."""
+        names = [glob.escape(file_name(self._name, f"-{run_id}{end}")) for end in _STATE_FILES]
+        # A command that was killed may have left a temporary file too.
+        files = [
+            path
+            for name in names
+            for form in (name, f".{name}.*")
+            for path in self.state_dir.glob(form)
+        ]
+        has_finished, private = False, set[object]()
+        for entry in RunLog(self.run(run_id)).read() if files else ():
+            if entry["event"] in ("offered", "finished"):
+                has_finished = entry["event"] == "finished"
+            elif entry["event"] in ("joined", "damaged"):
+                private.add(entry.get("private"))
+        for path in files if has_finished and private == {0} else ():
+            with suppress(OSError):
+                path.unlink()
 
     def _read(self, name: str, kind: type[Document]) -> Document | None:
         path = self.path / name

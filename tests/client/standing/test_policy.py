@@ -120,6 +120,8 @@ def test_a_run_outside_the_policy_is_not_joined(server, rules, words):
     run = server(clients=3, config={"lr": 1})
     with pytest.raises(localsgd.AccessError, match=words):
         Site(run, "alice", policy=Policy(**rules)).done.result(PATIENCE)
+    with pytest.raises(localsgd.AccessError, match=words):
+        localsgd.config(run.address, name="alice", insecure=True, policy=Policy(**rules))
     assert not run.events("joined")
 
 
@@ -226,7 +228,6 @@ def test_the_log_says_what_was_asked_and_what_left(server, capsys):
     assert "2 updates, 96 bytes sent" in capsys.readouterr().out
     audit(run.address, run.status()["run_id"], name="alice", insecure=True)
     shown = capsys.readouterr().out
-    print(shown)
     assert 'task "train", round 2, local_steps 4' in shown
     assert '"name": "score", "value": 0.25' in shown
 
@@ -236,7 +237,7 @@ def test_a_process_that_has_read_one_runs_config_joins_no_other(server):
     assert localsgd.config(first.address, name="alice", insecure=True) == {"lr": 1}
     first.stop()
     second = server(listen=first.address)
-    with pytest.raises(localsgd.Error, match="run"):
+    with pytest.raises(localsgd.RunFailedError, match="a different run"):
         Site(second, "alice").done.result(PATIENCE)
     assert not second.events("joined")
     final_model(second, [Site(second, "alice")])
