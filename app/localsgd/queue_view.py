@@ -28,9 +28,7 @@ def print_runs(directory: Path, runs: Iterable[QueuedRun]) -> None:
 
 def warn_if_stopped(directory: Path) -> None:
     if not is_running(directory):
-        print(
-            f"The hub is not running; `localsgd hub --dir {directory}` starts it.", file=sys.stderr
-        )
+        print(f"The queue waits until `localsgd hub --dir {directory}` is up.", file=sys.stderr)
 
 
 def watch_runs(directory: Path, name: str | None, as_json: bool = False) -> None:

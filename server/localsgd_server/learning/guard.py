@@ -15,7 +15,7 @@ import statistics
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
 from itertools import product
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pydantic import BaseModel
 
@@ -79,6 +79,7 @@ class Size(NamedTuple):
 
 
 NO_SIZE = Size(0.0, 0.0)
+Item = TypeVar("Item")
 
 
 class Limit(NamedTuple):
@@ -86,6 +87,16 @@ class Limit(NamedTuple):
 
     size: float = math.inf
     reason: str = ""
+
+
+class _Case(NamedTuple):
+    """A size that stands out, taken as one site's, beside the other sites' sizes."""
+
+    report: pb.Report
+    standing: Standing
+    size: Size
+    others: Sequence[Size]
+    odd_rate: bool
 
 
 def weight_sizes(updates: Sequence[Update]) -> list[Size]:
@@ -124,13 +135,13 @@ class Guard(BaseModel):
         model_length: Callable[[], float],
     ) -> dict[str, str]:
         """Return the senders of wild updates, each with the reason."""
+        plain = [each for each in updates if not each.report.HasField("spent")]
         wild = self._find_among(updates, standing, model_length)
-        # Differential privacy clips a site's gradients, so it is no measure for a site without.
-        private = {each.name for each in updates if each.report.HasField("spent")}
-        if not private:
+        if len(plain) == len(updates):
             return wild
-        plain = [each for each in updates if each.name not in private]
-        wild = {name: reason for name, reason in wild.items() if name in private}
+        # Differential privacy clips a site's gradients, so it is no measure for a site without.
+        for update in plain:
+            wild.pop(update.name, None)
         return wild | self._find_among(plain, standing, model_length)
 
     def _find_among(
@@ -141,25 +152,12 @@ class Guard(BaseModel):
     ) -> dict[str, str]:
         wild: dict[str, str] = {}
         for index, sizes in enumerate(_sizes(updates)):
-            values = [size.value for size in sizes]
-            middle = statistics.median_low(values) if len(values) > 1 else 0.0
-            for place, update in enumerate(updates):
-                if values[place] > STRICTEST * middle and update.name not in wild:
-                    others = [*updates[:place], *updates[place + 1 :]]
-                    odd_rate = _has_odd_rate(update, others)
-                    if not odd_rate and _may_be_noise(update.report, index, values[place]):
-                        continue
-                    reason = self._judge(
-                        index,
-                        sizes[place],
-                        [*sizes[:place], *sizes[place + 1 :]],
-                        standing(update),
-                        steps=update.report.steps,
-                        odd_rate=odd_rate,
-                        model_length=model_length,
-                    )
-                    if reason:
-                        wild[update.name] = reason
+            for place in _outliers(sizes):
+                update, others = updates[place], _without(sizes, place)
+                odd_rate = _has_odd_rate(update, _without(updates, place))
+                case = _Case(update.report, standing(update), sizes[place], others, odd_rate)
+                if reason := self._judge(index, case, model_length):
+                    wild.setdefault(update.name, reason)
         return wild
 
     def find_limits(
@@ -176,26 +174,16 @@ class Guard(BaseModel):
         # Sites with and without differential privacy are no guide to each other.
         is_mixed = len({update.report.HasField("spent") for update in updates}) > 1
         for index, sizes in enumerate(_sizes(updates)):
-            values = [size.value for size in sizes]
-            outliers = {v for v in values if v > STRICTEST * statistics.median_low(values)}
-            for value, (place, update) in product(sorted(outliers)[::-1], enumerate(updates)):
-                odd_rate = _has_odd_rate(update, [*updates[:place], *updates[place + 1 :]])
-                if not odd_rate and _may_be_noise(update.report, index, value):
-                    continue
-                others = list(sizes)
-                others[values.index(value)] = sizes[place]
-                del others[place]
-                reason = self._judge(
-                    index,
-                    Size(value, sizes[place].effort or 1),
-                    [] if is_mixed and not odd_rate else others,
-                    standing(update),
-                    steps=update.report.steps,
-                    odd_rate=odd_rate,
-                    model_length=model_length,
-                )
-                if reason:  # The value has been through a square and a root.
-                    limits[update.name][index] = Limit(0.999 * value, reason)
+            largest_first = sorted(_outliers(sizes), key=lambda place: -sizes[place].value)
+            for holder, (place, update) in product(largest_first, enumerate(updates)):
+                size, swapped = Size(sizes[holder].value, sizes[place].effort or 1), list(sizes)
+                swapped[holder] = sizes[place]
+                odd_rate = _has_odd_rate(update, _without(updates, place))
+                others = [] if is_mixed and not odd_rate else _without(swapped, place)
+                case = _Case(update.report, standing(update), size, others, odd_rate)
+                if reason := self._judge(index, case, model_length):
+                    # The value has been through a square and a root.
+                    limits[update.name][index] = Limit(0.999 * size.value, reason)
         return limits
 
     def observe(self, updates: Sequence[Update]) -> None:
@@ -204,17 +192,11 @@ class Guard(BaseModel):
         self.recent = [*self.recent[1 - RECENT_ROUNDS :], largest]
         self.largest = list(map(max, self.largest, largest))
 
-    def _judge(
-        self,
-        index: int,
-        size: Size,
-        others: Sequence[Size],
-        standing: Standing,
-        *,
-        steps: int,
-        odd_rate: bool,
-        model_length: Callable[[], float],
-    ) -> str | None:
+    def _judge(self, index: int, case: _Case, model_length: Callable[[], float]) -> str | None:
+        """Return why the case is wild by the measure at `index`, or None if it is not."""
+        report, standing, size, others, odd_rate = case
+        if not odd_rate and _may_be_noise(report, index, size.value):
+            return None
         measure, effort = MEASURES[index], size.effort
         peers = statistics.median_high([s.at(effort) for s in others if s.at(effort)] or [0.0])
         ever = self.largest[index].at(effort)
@@ -223,7 +205,7 @@ class Guard(BaseModel):
         factor = measure.factor if informed else measure.blind_factor
         if standing is Standing.NEW and len(others) > 1:
             factor = measure.first_factor
-        factor = max(factor, HARD_STEP / steps)
+        factor = max(factor, HARD_STEP / report.steps)
         # Late in a run the updates may have all but vanished. One that is no longer than what the
         # run has already taken in is then a hard example, or a site that has restarted.
         usual = factor if informed else measure.factor
@@ -238,6 +220,16 @@ class Guard(BaseModel):
         compared = "the other sites'" if peers else "any before"
         hint = "check its learning rate" if odd_rate else "check its data and its learning rate"
         return f"wild: {measure.what} is {times:,.3g} times {compared}; {hint}"
+
+
+def _outliers(sizes: Sequence[Size]) -> list[int]:
+    """Return the places of the sizes that could be wild under the strictest factor."""
+    middle = statistics.median_low(size.value for size in sizes) if len(sizes) > 1 else 0.0
+    return [place for place, size in enumerate(sizes) if size.value > STRICTEST * middle]
+
+
+def _without(items: Sequence[Item], place: int) -> list[Item]:
+    return [*items[:place], *items[place + 1 :]]
 
 
 def _may_be_noise(report: pb.Report, index: int, size: float) -> bool:
