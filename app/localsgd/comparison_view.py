@@ -12,7 +12,7 @@ from pydantic import JsonValue
 from rich.cells import cell_len
 from rich.filesize import decimal
 
-from localsgd.wording import duration, number, printable
+from localsgd.wording import duration, number, printable, spent
 from localsgd_common.errors import SettingsError, StorageError
 from localsgd_server.storage.history import History
 from localsgd_server.storage.history_csv import spreadsheet_row
@@ -32,7 +32,7 @@ def table_lines(comparison: Comparison) -> Iterator[str]:
     """One line for each run, however narrow the terminal, and then the caveats."""
     runs, metric = comparison.runs, comparison.metric
     others = dict.fromkeys(name for run in runs for name in run.metrics if name != metric)
-    columns = {
+    columns: dict[str, list[str]] = {
         "run": [run.name + " *" * bool(run.caveats) for run in runs],
         **{name: [_setting(run, name) for run in runs] for name in comparison.differing},
         "state": [run.state for run in runs],
@@ -40,7 +40,7 @@ def table_lines(comparison: Comparison) -> Iterator[str]:
         f"best {metric}": [_score(run.best) for run in runs],
         f"final {metric}": [_score(run.final, run.round) for run in runs],
         **{f"final {name}": [_last(run, name) for run in runs] for name in others},
-        "ε": ["" if run.epsilon is None else number(run.epsilon) for run in runs],
+        "ε": ["" if run.epsilon is None else spent(run.epsilon) for run in runs],
         "time": [duration(run.seconds) if run.round else "" for run in runs],
         "traffic": [decimal(run.bytes) if run.bytes else "" for run in runs],
     }

@@ -1,7 +1,6 @@
 """A status drawn with rich. Whatever came from a client goes in as `Text`, never as markup."""
 
 import json
-import math
 from collections import Counter
 from collections.abc import Iterable
 
@@ -46,7 +45,7 @@ def bars(rows: Iterable[tuple[str, float, str]]) -> Table:
 def run_progress(status: Status) -> RenderableType:
     """The few lines that stay under a running coordinator's log."""
     remark = f"{status.round}/{status.rounds}  {wording.time_left(status)}"
-    rows = [("round", status.round / status.rounds, remark)]
+    rows = [("round", status.round / (status.rounds or 1), remark)]
     # A transfer in a quick round is over before anyone could read its bar.
     if status.round_seconds is None or status.round_seconds > 1:
         rows += [
@@ -155,5 +154,4 @@ def _clients(clients: list[ClientStatus]) -> Table:
 
 
 def _spent(client: ClientStatus) -> str:
-    """Round up, so as never to show less than was spent."""
-    return "off" if client.epsilon is None else f"{math.ceil(client.epsilon * 100) / 100:.2f}"
+    return "off" if client.epsilon is None else wording.spent(client.epsilon)

@@ -1,5 +1,6 @@
 """Numbers and statuses as short plain text."""
 
+import math
 import time
 from collections.abc import Sequence
 
@@ -12,6 +13,11 @@ NAMES_IN_A_LINE = 5
 
 def number(value: float | None) -> str:
     return "not finite" if value is None else f"{value:.4g}"
+
+
+def spent(epsilon: float) -> str:
+    """Round up, so as never to show less than was spent."""
+    return f"{math.ceil(epsilon * 100) / 100:.2f}"
 
 
 def duration(seconds: float) -> str:

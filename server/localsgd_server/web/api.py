@@ -153,14 +153,19 @@ def watching_routes(find: FindRun) -> APIRouter:
     return routes
 
 
+def refusal(description: str) -> dict[str, Any]:
+    """Describe an error to OpenAPI. As a `model`, it would take the media type of a success."""
+    content = {"application/json": {"schema": Refusal.model_json_schema()}}
+    return {"description": description, "content": content}
+
+
 def steering_router() -> APIRouter:
     """Return an empty router for what needs the token."""
-    refusals: dict[int | str, dict[str, Any]] = {
-        409: {"model": Refusal, "description": "This cannot be done now."}
-    }
     # The guard around the whole app checks the token. This only describes it to OpenAPI.
     token = Depends(HTTPBearer(auto_error=False, scheme_name="token"))
-    return APIRouter(tags=["steer"], dependencies=[token], responses=refusals)
+    return APIRouter(
+        tags=["steer"], dependencies=[token], responses={409: refusal("This cannot be done now.")}
+    )
 
 
 def steering_routes(find: FindRun) -> APIRouter:

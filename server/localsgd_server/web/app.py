@@ -11,8 +11,7 @@ from fastapi.responses import FileResponse, HTMLResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 
 from localsgd_common.errors import Error
-from localsgd_server.web.api import Watched, steering_routes, watching_routes
-from localsgd_server.web.schema import Refusal
+from localsgd_server.web.api import Watched, refusal, steering_routes, watching_routes
 
 STATIC = Path(__file__).with_name("static")
 # The browser itself then refuses other hosts and inline scripts. Plotly needs inline styles.
@@ -52,8 +51,8 @@ def empty_app(summary: str, front_page: str) -> FastAPI:
         redoc_url=None,
         generate_unique_id_function=lambda route: route.name,
         responses={
-            401: {"model": Refusal, "description": "The token is missing or wrong."},
-            "4XX": {"model": Refusal, "description": "The request is not valid."},
+            401: refusal("The token is missing or wrong."),
+            "4XX": refusal("The request is not valid."),
         },
     )
 

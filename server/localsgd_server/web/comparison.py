@@ -119,11 +119,14 @@ def _unlike(sites: Collection[str], usual: Collection[str]) -> str:
 
 
 def _differing(runs: Sequence[Outcome]) -> list[str]:
-    """A run that has not begun has only the settings that it was given, so it lacks none."""
+    """Return the settings that differ, led by those that set the most runs apart."""
 
-    def values(name: str) -> set[str]:
+    def exceptions(name: str) -> int:
+        # A run that has not begun has only the settings that it was given, so it lacks none.
         known = (run for run in runs if run.folder or name in run.settings)
-        return {json.dumps(run.settings.get(name), sort_keys=True) for run in known}
+        values = Counter(json.dumps(run.settings.get(name), sort_keys=True) for run in known)
+        return values.total() - max(values.values())
 
     names = dict.fromkeys(name for run in runs for name in run.settings)
-    return [name for name in names if len(values(name)) > 1]
+    counts = Counter({name: exceptions(name) for name in names})
+    return [name for name, count in counts.most_common() if count]

@@ -24,6 +24,8 @@ from localsgd_server.storage.stored_status import (
 
 LOGGED = "train/"
 """Precedes what sites pass to `run.log`, so that it is never set against a held-out score."""
+LOGGING_ROUNDS = 12
+"""How far back to look for the final value of what is not logged in every round."""
 NAMED_SITES = 5
 
 _TOTALS = """
@@ -100,7 +102,7 @@ class RunReading:
             bytes=sum(client.bytes_up + client.bytes_down for client in status.clients),
         )
         if outcome.state != "finished":
-            reason = status.reason if outcome.state in ("failed", "stopped") else ""
+            reason = "" if outcome.state in ("queued", "running") else status.reason
             outcome.warn(outcome.state, reason or f"it is {outcome.state}")
         if directory:
             try:
@@ -144,11 +146,13 @@ class RunReading:
                 score = value, evaluation.round, known.setdefault(sites, sites)
                 self._scores.setdefault(metric, []).append(score)
         outcome.metric = outcome.metric or settings["metric"] or next(iter(self._scores), None)
-        for record in history.rounds(history.last_round() - 1):
+        logged = {}
+        for record in history.rounds(history.last_round() - LOGGING_ROUNDS):
             by_site = {client.name: client.metrics for client in record.clients}
             for metric, value in record.metrics.items():
                 sites = frozenset(sites_behind(metric, by_site, record.summed))
-                self._scores.setdefault(LOGGED + metric, [(value, record.round, sites)])
+                logged[LOGGED + metric] = [(value, record.round, sites)]
+        self._scores |= {name: last for name, last in logged.items() if name not in self._scores}
         outcome.metrics = {metric: scores[-1][0] for metric, scores in self._scores.items()}
 
         outcome.seconds, configs, lengths = history.database.execute(_TOTALS).fetchone()

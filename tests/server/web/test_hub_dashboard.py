@@ -41,10 +41,11 @@ def test_the_queue_is_followed_compared_and_cancelled(hub, quick_feed, hub_url, 
 
     hub.play("lr-3", [0.1, 0.2, 0.95], state="running", sweep="lr").save()
     expect(page.locator("#headline")).to_contain_text("lr-3")
+    hub.end()
+    expect(page.locator("#counts")).to_have_text("2 queued · 3 finished")
     page.wait_for_function("() => evaluation.data.some(line => line.y.includes(0.95))")
 
     remember_token(page, TOKEN)
-    hub.end()
     page.get_by_role("button", name="Cancel lr-4").click()
     page.get_by_label("and the rest of lr: 1 more").check()
     page.get_by_role("button", name="Cancel it").click()
@@ -71,7 +72,8 @@ def test_a_runs_page_follows_it_from_the_queue_to_its_end(hub, quick_feed, hub_u
 
 
 @pytest.mark.slow
-def test_a_stopped_hub_with_many_runs_fits_a_phone(hub, open_page):
+def test_a_stopped_hub_of_many_runs_on_a_phone_with_the_password(hub, open_page, monkeypatch):
+    monkeypatch.setattr("localsgd_server.web.authorisation.is_loopback", lambda host: False)
     play_sweep(hub)
     for index in range(198):
         hub.add(f"run-{index}")
@@ -84,7 +86,7 @@ def test_a_stopped_hub_with_many_runs_fits_a_phone(hub, open_page):
                 yield url
 
     with serving(hub.directory, serve=serve) as url:
-        page = open_page(url, **PHONE)
+        page = open_page(url, http_credentials={"username": "", "password": TOKEN}, **PHONE)
         expect(page.locator("#shown")).to_have_text("50 of 200 runs")
         expect(page.locator("#state")).to_have_text("stopped")
         expect(page.get_by_role("button", name="Cancel run-0")).to_be_hidden()

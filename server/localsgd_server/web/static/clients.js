@@ -1,5 +1,5 @@
 import { byId, element, setText } from "./dom.js";
-import { bytes, percent, whole } from "./format.js";
+import { bytes, epsilonText, percent, whole } from "./format.js";
 import { PALETTE } from "./plot.js";
 
 const PAGE_ROWS = 15;
@@ -120,9 +120,8 @@ export class ClientTable {
   }
 }
 
-/** Rounded up, so that it never shows less than was spent. */
 function spent({ epsilon }) {
-  return typeof epsilon === "number" ? (Math.ceil(epsilon * 100) / 100).toFixed(2) : NO_PRIVACY;
+  return typeof epsilon === "number" ? epsilonText(epsilon) : NO_PRIVACY;
 }
 
 function emptyRow(name, onchange) {

@@ -19,6 +19,9 @@ export function number(value) {
   return size && (size < 1e-3 || size >= 1e6) ? value.toExponential(2) : String(+value.toPrecision(4));
 }
 
+/** Round ε up, so as never to show less than was spent. */
+export const epsilonText = (epsilon) => (Math.ceil(epsilon * 100) / 100).toFixed(2);
+
 export function bytes(count) {
   const power = Math.min(Math.floor(Math.log10(count || 1) / 3), 5);
   return `${+(count / 1000 ** power).toPrecision(3)} ${["B", "kB", "MB", "GB", "TB", "PB"][power]}`;

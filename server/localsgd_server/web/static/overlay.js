@@ -1,7 +1,7 @@
 import { showRefusal } from "./actions.js";
 import { Curves } from "./curves.js";
 import { byId, element, own, setProse, setText } from "./dom.js";
-import { bytes, configValue, duration, number, whole } from "./format.js";
+import { bytes, configValue, duration, epsilonText, number, whole } from "./format.js";
 import { choose, DARK, loadPlotly, markPartial, offerLogScale, PALETTE, plot, trace } from "./plot.js";
 import { request, Unreachable } from "./request.js";
 import { pill, runLink, runPath } from "./runs.js";
@@ -110,6 +110,7 @@ export class Overlay {
       const remarks = [
         this.#comparison.runs.filter(({ folder }) => folder).length > samples.length && `The first ${samples.length} runs are drawn.`,
         every > 1 && `Of the longest, one round in ${whole(every)} is drawn.`,
+        lines.some(({ line }) => line.dash === "dot") && "A run with caveats is dotted.",
         lines.some((line) => line.customdata) && "A ring marks a value that lacks a site.",
       ];
       setText(byId("drawn"), remarks.filter(Boolean).join(" "));
@@ -123,7 +124,8 @@ export class Overlay {
     const metric = choose(byId(`${id}-metric`), [...names], preferred);
     const lines = histories.toReversed().map(([name, color, history]) => {
       const points = history.filter((point) => Object.hasOwn(point.metrics, metric));
-      const line = trace(name, points, (point) => point.metrics[metric], { color, width: 1.8 });
+      const dash = this.#comparison.runs.find((run) => run.name === name).caveats.length ? "dot" : "solid";
+      const line = trace(name, points, (point) => point.metrics[metric], { color, dash, width: 1.8 });
       markPartial(line, points, (point) => (point.central?.includes(metric) ? point.sites : own(point.covered, metric)));
       return line;
     });
@@ -134,12 +136,13 @@ export class Overlay {
   #showTable() {
     const { metric, mode, differing, runs } = this.#comparison;
     setText(byId("ranking"), metric ? `best first by ${metric}; ${mode === "max" ? "higher" : "lower"} is better` : "");
-    const headings = ["Run", ...differing, "State", "Rounds", "Best", "Final", "Time", "Traffic", "Caveats"];
+    const isPrivate = runs.some(({ epsilon }) => epsilon !== null);
+    const headings = ["Run", ...differing, "State", "Rounds done", "Best", "Final", ...(isPrivate ? ["Spent ε"] : []), "Time", "Traffic", "Caveats"];
     byId("compared").tHead.replaceChildren(element("tr", {}, ...headings.map((text) => element("th", {}, text))));
-    byId("compared").tBodies[0].replaceChildren(...runs.map((run) => this.#row(run, differing)));
+    byId("compared").tBodies[0].replaceChildren(...runs.map((run) => this.#row(run, differing, isPrivate)));
   }
 
-  #row(run, differing) {
+  #row(run, differing, isPrivate) {
     const cell = (text) => element("td", { title: text }, text);
     const score = (of, last) => (of ? number(of.value) + (of.round === last ? "" : ` (round ${whole(of.round)})`) : "–");
     const swatch = element("i", { style: { background: this.#drawn.get(run.name)?.colour ?? "none" } });
@@ -150,6 +153,7 @@ export class Overlay {
       ...differing.map((name) => cell(configValue(own(run.settings, name) ?? "–"))),
       element("td", {}, pill(run.state)),
       ...[whole(run.round), score(run.best), score(run.final, run.round)].map(cell),
+      isPrivate ? cell(run.epsilon === null ? "–" : epsilonText(run.epsilon)) : "",
       ...[run.round ? duration(run.seconds) : "–", run.bytes ? bytes(run.bytes) : "–"].map(cell),
       setProse(element("td", { className: "prose caveats" }), run.caveats.map(({ text }) => text).join("; ")),
     );

@@ -52,6 +52,7 @@ export function trace(name, points, value, line) {
   return {
     name,
     hoverinfo: "none",
+    cliponaxis: false,
     x: points.map((point) => point.round),
     y,
     mode: y.some((known, i) => known !== null && size[i]) ? "lines+markers" : "lines",
