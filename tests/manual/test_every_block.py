@@ -73,6 +73,8 @@ BLOCKS = {
     "monitoring.md": [
         ("sh", "localsgd dashboard", (SHELL, "test_changing_settings_and_reopening")),
         ("sh", "curl", (SHELL, "test_changing_settings_and_reopening")),
+        ("sh", "localsgd compare", ("manual/test_comparing.py", "test_the_commands")),
+        ("python", "mlflow", ("manual/test_comparing.py", "test_the_recipe_for_mlflow")),
     ],
     "performance.md": 3 * [("sh", "benchmarks/", BENCHMARK)],
     "privacy.md": [
