@@ -7,6 +7,7 @@ which saves importing torch four times.
 import json
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 from functools import partial
@@ -20,6 +21,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import localsgd
+from localsgd_client.trainer_run import TrainerRun
 from support.federation import SIZES, Learner
 
 THIRD_SITE = {"carol": 12}
@@ -66,8 +68,10 @@ class Site(Learner):
             fully_shard(module, mesh=self.mesh, **options)
 
     def batch(self):
-        size = self.mesh.size() if self.mesh else 1
-        return [part[int(os.environ.get("RANK", "0")) % size :: size] for part in super().batch()]
+        if not self.mesh:
+            return super().batch()
+        ranks = self.mesh.mesh.flatten().tolist()
+        return [part[ranks.index(distributed.get_rank()) :: len(ranks)] for part in super().batch()]
 
     def weights(self):
         return whole(getattr(self.model, "module", self.model).state_dict())
@@ -138,13 +142,12 @@ class OnlyHead(Site):
         return model
 
 
-class Thawing(Adam):
+class Freezing(Adam):
     """It stops training its head, of which one rank alone holds a part."""
 
     def step(self):
         super().step()
         self.optimizer.param_groups[1]["lr"] = 0.0
-        self.optimizer.param_groups[0]["lr"] = 0.02
 
     def optimizer_for(self, parameters):
         *body, weight, bias = parameters
@@ -182,7 +185,8 @@ def whole(tensors):
 
 
 def beside_ddp(folder, address):
-    if int(os.environ["RANK"]) < 2:
+    """The even ranks are one site and the odd ones another, so on two nodes each spans both."""
+    if distributed.get_rank() % 2 == 0:
         return Site("bob", "pair").train(address)
     return Replicated("carol", "pair").train(address)
 
@@ -268,16 +272,43 @@ def with_other_group(folder, address):
     return Site("bob", "four").train(address, process_group=MESHES["pair"].get_group())
 
 
+def under_a_trainer(folder, address):
+    site, callback = Site("bob", "four"), TrainerRun(address, name="bob", insecure=True)
+    callback._join(site.model, [site.optimizer], None, 4, None)
+
+
+def personalized(folder, address):
+    localsgd.personalize(Site("bob", "four").model, lambda model, batch: 0, [1], [2])
+
+
+def large(folder, address):
+    """Return by how many models the peak memory grows. No rank ever builds the whole model."""
+    with torch.device("meta"):
+        model = nn.Sequential(*(nn.Linear(1600, 1600, bias=False) for _ in range(16)))
+    fully_shard(model, mesh=MESHES["four"]).to_empty(device="cpu")
+    for parameter in model.parameters():
+        parameter.detach().to_local().fill_(distributed.get_rank())
+    optimizer, size = torch.optim.SGD(model.parameters()), 16 * 1600 * 1600 * 4
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    with localsgd.join(address, model, optimizer, examples=1, name="bob", insecure=True) as run:
+        while not run.finished:
+            optimizer.step()
+    return (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / size
+
+
 SCENARIOS = {
     **dict.fromkeys(["local-sgd", "scaffold", "fedprox", "secure"], beside_ddp),
     "hsdp": training(Adam, "square"),
     "compressed": training(Site, "four"),
     "unusual": training(Unusual, "four"),
     "only_head": training(OnlyHead, "four"),
-    "idle": training(Thawing, "four"),
+    "idle": training(Freezing, "four"),
     "batch_norm": training(Normalised, "four"),
     "diverged": training(Spoiled, "square", private=["first.*"]),
     "mixed_precision": training(MixedPrecision, "four"),
+    "overlap": training(Unusual, "square"),
+    "timed": training(Site, "four"),
+    "large": large,
     "looking": looking,
     "restarted": partial(restarting, Adam),
     "own_state": partial(restarting, OwnState),
@@ -291,6 +322,8 @@ SCENARIOS = {
     "privacy": refused(lambda site, _: Site.spread(site), privacy=localsgd.Privacy(epsilon=3)),
     "other_group": with_other_group,
     "changing_frozen": changing_frozen,
+    "trainer": under_a_trainer,
+    "personalize": personalized,
     "deserted": deserted,
 }
 
@@ -300,7 +333,7 @@ def play_rank(**environment):
     SIZES.update(THIRD_SITE)
     distributed.init_process_group("gloo")
     square = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
-    MESHES.update(square=square, pair=square["shard"], four=init_device_mesh("cpu", (4,)))
+    MESHES.update(square=square, pair=square["replicate"], four=init_device_mesh("cpu", (4,)))
     outcomes, folder = {}, sys.argv[1]
     for name, addresses in json.loads(sys.argv[2]).items():
         try:

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from localsgd_client.model.sharded import fsdp_modules
 from localsgd_client.personal.batches import are_the_same_rows, check_batches
 from localsgd_client.personal.contest import Contest, Gain
 from localsgd_client.personal.held_out import HeldOut, Loss, same_randomness
@@ -73,6 +74,8 @@ def personalize(
         raise SettingsError("`held_out` must give each row once, not draw them with replacement")
     if is_in_a_run(model):
         raise SettingsError("call `personalize` after the run, which would send the tuned weights")
+    if fsdp_modules(model):  # Its ranks would each try their own rates, and wait for each other.
+        raise SettingsError("`personalize` cannot tune under FSDP; load an unsharded copy")
     if isinstance(model, nn.parallel.DistributedDataParallel):
         model = model.module  # Ranks may try different rates, so none must wait for another.
     tuner = Tuner(model)

@@ -1,19 +1,24 @@
-"""Ranks under FSDP2 are one client. One launch of four ranks plays all of sharded_sites.py."""
+"""Ranks under FSDP2 are one client. Each launch of four ranks plays many scenarios."""
 
 import json
 import os
+import subprocess
+import sys
 from contextlib import ExitStack
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
-from harness import ROOT, ServerThread, free_port, in_thread, results
+from harness import COMMAND, PATIENCE, ROOT, ServerThread, free_port, in_thread, results
 from localsgd_server.storage.rollback import roll_back
 from support import sharded_sites
 from support.federation import SIZES, assert_same, reference, settings_for
+from support.network import private_network
 from support.sharded_sites import SCENARIOS, THIRD_SITE, Site
-from support.site_processes import running
+from support.site_processes import running, torchrun
 
 ENVIRONMENT = {"PYTHONPATH": str(ROOT / "tests")}
 ALGORITHMS = ["local-sgd", "scaffold", "fedprox"]
@@ -28,6 +33,7 @@ TWINNED = {
     "only_head": settings_for("scaffold") | {"frozen": "local"},
     "idle": ALONE | {"algorithm": "fedavgm"},
     "batch_norm": settings_for("scaffold"),
+    "overlap": settings_for("auto") | {"rounds": 5, "overlap": True, "private": ["first.*"]},
     "diverged": ALONE,
     "looking": SCORED,
     "restarted": SCORED,
@@ -49,7 +55,17 @@ REFUSED = {
     "privacy": "PrivacyError: `privacy` clips each example's whole gradient, so FSDP cannot",
     "other_group": "but the model is sharded over [0, 1, 2, 3]",
     "changing_frozen": "ModelError: `left.bias` was frozen at `join` and has changed",
+    "trainer": "ModelError: TrainerRun does not support the trainer's FSDP strategies",
+    "personalize": "SettingsError: `personalize` cannot tune under FSDP",
 }
+SETTINGS = {
+    "large": {"clients": 1, "rounds": 2, "local_steps": 1, "algorithm": "local-sgd"},
+    **THREE,
+    **TWINNED,
+    "timed": ALONE | {"round_seconds": 0.1},
+    **dict.fromkeys(["mixed_precision", "deserted", *REFUSED], ALONE),
+}
+QUICK = {"scaffold", "restarted", "tensor_parallel", "no_root", "deserted"}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -81,35 +97,56 @@ def play(folder, scenarios, bob):
         return servers, results([in_thread(bob, addresses), *(in_thread(*x) for x in others)])[0]
 
 
+class Played:
+    """Plays all the quick scenarios when the first is asked for, and likewise the slow ones."""
+
+    def __init__(self, folders, bob, names):
+        self._folders, self._bob, self._names, self._found = folders, bob, names, {}
+
+    def __getitem__(self, name):
+        if name not in self._found:
+            alike = {n: SETTINGS[n] for n in self._names if (n in QUICK) == (name in QUICK)}
+            folder = self._folders.mktemp("fsdp")
+            servers, outcomes = play(folder, alike, partial(self._bob, folder))
+            self._found |= {each: (servers[each], outcomes[each]) for each in alike}
+        return self._found[name]
+
+
+def outcomes_in(folder):
+    ranks = [torch.load(folder / f"{rank}.pt") for rank in range(4)]
+    return {name: [outcomes[name] for outcomes in ranks] for name in ranks[0]}
+
+
+def four_ranks(folder, addresses):
+    master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    command = [sharded_sites.__file__, folder, json.dumps(addresses)]
+    with running(command, env=os.environ | ENVIRONMENT | master) as output:
+        output()
+    return outcomes_in(folder)
+
+
+def one_process(folder, addresses):
+    return {name: SCENARIOS[name](folder / "state", *at) for name, at in addresses.items()}
+
+
 @pytest.fixture(scope="module")
 def sharded(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("sharded")
-
-    def four_ranks(addresses):
-        master = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-        command = [sharded_sites.__file__, folder, json.dumps(addresses)]
-        with running(command, env=os.environ | ENVIRONMENT | master) as output:
-            output()
-        ranks = [torch.load(folder / f"{rank}.pt") for rank in range(4)]
-        return {name: [outcomes[name] for outcomes in ranks] for name in addresses}
-
-    alone = dict.fromkeys(["mixed_precision", "deserted", *REFUSED], ALONE)
-    return play(folder, THREE | TWINNED | alone, four_ranks)
+    return Played(tmp_path_factory, four_ranks, SETTINGS)
 
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("plain")
-
-    def one_process(addresses):
-        return {name: SCENARIOS[name](folder / "state", *at) for name, at in addresses.items()}
-
-    return play(folder, TWINNED | {"mixed_precision": ALONE}, one_process)
+    return Played(tmp_path_factory, one_process, [*TWINNED, "mixed_precision"])
 
 
-@pytest.mark.parametrize("name", THREE)
+def cases(names):
+    marked = [pytest.param(n, marks=() if n in QUICK else pytest.mark.slow) for n in names]
+    return pytest.mark.parametrize("name", marked)
+
+
+@cases(THREE)
 def test_an_fsdp_site_a_ddp_site_and_a_plain_one_reach_the_reference(sharded, name):
-    server, ranks = sharded[0][name], sharded[1][name]
+    server, ranks = sharded[name]
     expected = reference(Site, server.settings["algorithm"])[0]
     assert_same(server.model(), expected, 1e-6 if name == "secure" else 1e-10)
     for weights in ranks:
@@ -117,38 +154,92 @@ def test_an_fsdp_site_a_ddp_site_and_a_plain_one_reach_the_reference(sharded, na
     assert [client.name for client in server.rounds()[0].clients] == ["alice", "bob", "carol"]
 
 
-@pytest.mark.parametrize("name", TWINNED)
+@cases(TWINNED)
 def test_a_sharded_site_does_what_it_would_do_unsharded(sharded, plain, name):
-    assert_same(sharded[0][name].model(), plain[0][name].model())
-    for outcome in sharded[1][name]:
-        assert_same(outcome, plain[1][name])
+    assert_same(sharded[name][0].model(), plain[name][0].model())
+    for outcome in sharded[name][1]:
+        assert_same(outcome, plain[name][1])
 
 
-def test_callbacks_see_the_global_model_and_the_best_comes_back(sharded, plain):
-    server, outcome = sharded[0]["looking"], sharded[1]["looking"][3]
-    assert_same(outcome["seen"][-1], server.model(), 0)
-    assert_same(outcome["seen"][0], server.model("best.safetensors"), 0)
-    assert_same(outcome["best"], server.model("best.safetensors"), 0)
-    for found, expected in zip(
-        server.evaluations(), plain[0]["looking"].evaluations(), strict=True
-    ):
-        assert found.metrics == pytest.approx(expected.metrics)
-
-
-def test_mixed_precision_shares_the_exact_weights(sharded, plain):
-    model = sharded[0]["mixed_precision"].model()
-    assert_same(model, plain[0]["mixed_precision"].model(), 0.02)
-    assert not torch.equal(model["head.weight"], model["head.weight"].bfloat16().float())
-    for weights in sharded[1]["mixed_precision"]:
-        assert_same(weights, model, 0)
-
-
-@pytest.mark.parametrize("name", REFUSED)
+@cases(REFUSED)
 def test_what_cannot_work_is_refused_on_every_rank(sharded, name):
-    for outcome in sharded[1][name]:
+    for outcome in sharded[name][1]:
         assert REFUSED[name] in outcome
 
 
 def test_a_rank_that_leaves_does_not_leave_the_others_waiting(sharded):
-    outcomes = sharded[1]["deserted"]
+    outcomes = sharded["deserted"][1]
     assert all(outcomes[rank].startswith("RunFailedError: another rank") for rank in (0, 1, 3))
+
+
+@pytest.mark.slow
+def test_callbacks_see_the_global_model_and_the_best_comes_back(sharded, plain):
+    server, (*_, outcome) = sharded["looking"]
+    assert_same(outcome["seen"][-1], server.model(), 0)
+    assert_same(outcome["seen"][0], server.model("best.safetensors"), 0)
+    assert_same(outcome["best"], server.model("best.safetensors"), 0)
+    for ours, theirs in zip(server.evaluations(), plain["looking"][0].evaluations(), strict=True):
+        assert ours.metrics == pytest.approx(theirs.metrics)
+
+
+@pytest.mark.slow
+def test_mixed_precision_shares_the_exact_weights(sharded, plain):
+    model = sharded["mixed_precision"][0].model()
+    assert_same(model, plain["mixed_precision"][0].model(), 0.02)
+    assert not torch.equal(model["head.weight"], model["head.weight"].bfloat16().float())
+    for weights in sharded["mixed_precision"][1]:
+        assert_same(weights, model, 0)
+
+
+@pytest.mark.slow
+def test_ranks_end_a_timed_round_together(sharded):
+    server, ranks = sharded["timed"]
+    for weights in ranks:
+        assert_same(weights, server.model(), 0)
+
+
+@pytest.mark.slow
+def test_only_the_first_rank_holds_the_whole_model(sharded):
+    server, (first, *others) = sharded["large"]
+    assert max(others) < 0.4 and 2 < first < 3
+    rows = torch.arange(4.0).repeat_interleave(400)[:, None]
+    assert all(weight.eq(rows).all() for weight in server.model().values())
+
+
+@pytest.mark.slow
+def test_ranks_on_separate_hosts_under_torchrun(tmp_path):
+    def start(host, *command):
+        environment = os.environ | ENVIRONMENT | {"GLOO_SOCKET_IFNAME": "eth0"}
+        process = subprocess.Popen([*network.on(host), *map(str, command)], env=environment)
+        stack.enter_context(process)
+        stack.callback(process.terminate)
+        return process
+
+    with private_network(tmp_path) as network, ExitStack() as stack:
+        for host in ("coordinator", "alice", "node0", "node1"):
+            network.add_host(host)
+        address = f"{network.address['coordinator']}:50051"
+        settings = THREE["scaffold"] | {"dir": tmp_path / "run", "listen": address}
+        flags = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
+        alice = f"from support.sharded_sites import Site; Site('alice').train('{address}')"
+        processes = [
+            start("coordinator", *COMMAND, "server", "--insecure", *flags),
+            start("alice", sys.executable, "-c", alice),
+        ]
+        script = sharded_sites.__file__, tmp_path, json.dumps({"scaffold": [address]})
+        nodes = "--nnodes=2", f"--master-addr={network.address['node0']}"
+        launch = [sys.executable, *torchrun(*nodes)]
+        processes += [start(f"node{n}", *launch, f"--node-rank={n}", *script) for n in range(2)]
+        assert [process.wait(2 * PATIENCE) for process in reversed(processes)] == [0] * 4
+    model = load_file(tmp_path / "run" / "model.safetensors")
+    assert_same(model, reference(Site, "scaffold")[0])
+    for weights in outcomes_in(tmp_path)["scaffold"]:
+        assert_same(weights, model, 0)
+
+
+@pytest.mark.slow
+def test_the_example(tmp_path):
+    with ServerThread(tmp_path / "run", insecure=False, clients=1, rounds=4) as server:
+        with running(torchrun(ROOT / "examples" / "fsdp.py", server.invite("dave"))) as output:
+            assert "accuracy" in output()
+        assert server.evaluations()[-1].metrics["accuracy"] > 0.6
