@@ -11,6 +11,7 @@ import resource
 import signal
 import sys
 from functools import partial
+from unittest import mock
 
 import torch
 from torch import distributed, nn
@@ -21,6 +22,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import localsgd
+from localsgd_client.model import staging
 from localsgd_client.trainer_run import TrainerRun
 from support.federation import SIZES, Learner
 
@@ -195,6 +197,11 @@ def training(kind, mesh, **options):
     return lambda folder, address: kind("bob", mesh).train(address, **options)
 
 
+def as_on_a_device(play):
+    """Take the path of tensors on an accelerator, which travel through copies in host memory."""
+    return mock.patch.object(staging, "needs_staging", lambda _: bool(MESHES))(play)
+
+
 def looking(folder, address):
     """What `evaluate` and `on_model` see, and what `load_best` brings back."""
     site, seen = Site("bob", "four"), []
@@ -306,7 +313,8 @@ SCENARIOS = {
     "batch_norm": training(Normalised, "four"),
     "diverged": training(Spoiled, "square", private=["first.*"]),
     "mixed_precision": training(MixedPrecision, "four"),
-    "overlap": training(Unusual, "square"),
+    "overlap": as_on_a_device(training(Unusual, "square")),
+    "overlap_ddp": as_on_a_device(training(Replicated, "four")),
     "timed": training(Site, "four"),
     "large": large,
     "looking": looking,

@@ -108,14 +108,10 @@ class Weights:
             position += len(part)
         return self.layout.parameter_vector(self._gathered)
 
-    def check(self) -> None:
-        """Raise unless this is still the model that joined."""
+    def capture(self) -> None:
+        """Check that this is still the model that joined, and make its bytes ready for `parts`."""
         self._locate()
         self._check_frozen()
-
-    def capture(self) -> None:
-        """Check the model, and make its bytes ready for `parts`."""
-        self.check()
         self._copied = None
         if self._staging:
             self._staging.fetch([self._tensors[index] for index in self._staged])

@@ -136,7 +136,7 @@ class Shards(Spread):
         plain = {i: each for i, each in enumerate(weights.parameters()) if not is_sharded(each)}
 
         def check() -> list[int]:
-            weights.check()
+            weights.capture()
             return list(map(digest, plain.values()))
 
         self._require_copies_alike(plain, self.ranks.each(check))

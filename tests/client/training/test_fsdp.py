@@ -34,6 +34,7 @@ TWINNED = {
     "idle": ALONE | {"algorithm": "fedavgm"},
     "batch_norm": settings_for("scaffold"),
     "overlap": settings_for("auto") | {"rounds": 5, "overlap": True, "private": ["first.*"]},
+    "overlap_ddp": ALONE | {"overlap": True},
     "diverged": ALONE,
     "looking": SCORED,
     "restarted": SCORED,
@@ -106,6 +107,7 @@ class Played:
     def __getitem__(self, name):
         if name not in self._found:
             alike = {n: SETTINGS[n] for n in self._names if (n in QUICK) == (name in QUICK)}
+            self._found |= dict.fromkeys(alike)  # If the launch fails, it is not tried again.
             folder = self._folders.mktemp("fsdp")
             servers, outcomes = play(folder, alike, partial(self._bob, folder))
             self._found |= {each: (servers[each], outcomes[each]) for each in alike}
