@@ -24,6 +24,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 import localsgd
 from localsgd_client.model import staging
 from localsgd_client.trainer_run import TrainerRun
+from localsgd_client.training.spread import Shards, Spread
 from support.federation import SIZES, Learner
 
 THIRD_SITE = {"carol": 12}
@@ -145,7 +146,7 @@ class OnlyHead(Site):
 
 
 class Freezing(Adam):
-    """It stops training its head, of which one rank alone holds a part."""
+    """It stops training its head, of which some ranks hold nothing."""
 
     def step(self):
         super().step()
@@ -200,6 +201,20 @@ def training(kind, mesh, **options):
 def as_on_a_device(play):
     """Take the path of tensors on an accelerator, which travel through copies in host memory."""
     return mock.patch.object(staging, "needs_staging", lambda _: bool(MESHES))(play)
+
+
+def reporting(folder, address):
+    """What the site tells the coordinator of its optimizer, beside its weights."""
+    told, pool = [], Shards.pool if MESHES else Spread.pool
+
+    def noting(spread, report, optimizers):
+        pool(spread, report, optimizers)
+        told.append(torch.tensor([report.gradient_scale, *report.idle], dtype=torch.float64))
+
+    with mock.patch.object(Shards if MESHES else Spread, "pool", noting):
+        weights = Freezing("bob", "square").train(address)
+    assert [len(each) for each in told] == [1, 3, 3, 3] and told[0][0] > 0
+    return {"weights": weights, "told": told}
 
 
 def looking(folder, address):
@@ -309,7 +324,7 @@ SCENARIOS = {
     "compressed": training(Site, "four"),
     "unusual": training(Unusual, "four"),
     "only_head": training(OnlyHead, "four"),
-    "idle": training(Freezing, "four"),
+    "idle": reporting,
     "batch_norm": training(Normalised, "four"),
     "diverged": training(Spoiled, "square", private=["first.*"]),
     "mixed_precision": training(MixedPrecision, "four"),

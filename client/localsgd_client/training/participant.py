@@ -291,6 +291,8 @@ class Participant:
 
     def _capture(self) -> dict[str, float]:
         self.exchange.capture()
+        if self._order.ahead and not self._spread.contributes:  # It steps on from a copy too.
+            self._weights.capture()
         return self.log.take()
 
     def _await_round(self) -> None:

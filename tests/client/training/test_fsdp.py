@@ -1,11 +1,10 @@
-"""Ranks under FSDP2 are one client. Each launch of four ranks plays many scenarios."""
+"""Ranks under FSDP2 are one client. One launch of four ranks plays all the scenarios."""
 
 import json
 import os
 import subprocess
 import sys
 from contextlib import ExitStack
-from functools import partial
 from unittest import mock
 
 import pytest
@@ -84,7 +83,7 @@ def go_back(server, address):
 
 
 def play(folder, scenarios, bob):
-    """Return each scenario's coordinator, and what `bob` returns, given their addresses."""
+    """Return each scenario's coordinator, with what `bob` made of it."""
     with ExitStack() as stack:
         servers, addresses, others = {}, {}, []
         for name, settings in scenarios.items():
@@ -95,23 +94,8 @@ def play(folder, scenarios, bob):
             if name == "rolled_back":
                 addresses[name].append(f"127.0.0.1:{free_port()}")
                 others.append((go_back, server, addresses[name][1]))
-        return servers, results([in_thread(bob, addresses), *(in_thread(*x) for x in others)])[0]
-
-
-class Played:
-    """Plays all the quick scenarios when the first is asked for, and likewise the slow ones."""
-
-    def __init__(self, folders, bob, names):
-        self._folders, self._bob, self._names, self._found = folders, bob, names, {}
-
-    def __getitem__(self, name):
-        if name not in self._found:
-            alike = {n: SETTINGS[n] for n in self._names if (n in QUICK) == (name in QUICK)}
-            self._found |= dict.fromkeys(alike)  # If the launch fails, it is not tried again.
-            folder = self._folders.mktemp("fsdp")
-            servers, outcomes = play(folder, alike, partial(self._bob, folder))
-            self._found |= {each: (servers[each], outcomes[each]) for each in alike}
-        return self._found[name]
+        found = results([in_thread(bob, folder, addresses), *(in_thread(*x) for x in others)])[0]
+    return {name: (server, found[name]) for name, server in servers.items()}
 
 
 def outcomes_in(folder):
@@ -132,13 +116,22 @@ def one_process(folder, addresses):
 
 
 @pytest.fixture(scope="module")
-def sharded(tmp_path_factory):
-    return Played(tmp_path_factory, four_ranks, SETTINGS)
+def chosen(request):
+    """The scenarios of the tests that are to run."""
+    items = [item for item in request.session.items if item.path == request.path]
+    names = {item.callspec.params["name"] for item in items if "name" in item.fixturenames}
+    return {name: settings for name, settings in SETTINGS.items() if name in names}
 
 
 @pytest.fixture(scope="module")
-def plain(tmp_path_factory):
-    return Played(tmp_path_factory, one_process, [*TWINNED, "mixed_precision"])
+def sharded(tmp_path_factory, chosen):
+    return play(tmp_path_factory.mktemp("sharded"), chosen, four_ranks)
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory, chosen):
+    twins = {name: chosen[name] for name in chosen if name in (*TWINNED, "mixed_precision")}
+    return play(tmp_path_factory.mktemp("plain"), twins, one_process)
 
 
 def cases(names):
@@ -169,40 +162,41 @@ def test_what_cannot_work_is_refused_on_every_rank(sharded, name):
         assert REFUSED[name] in outcome
 
 
-def test_a_rank_that_leaves_does_not_leave_the_others_waiting(sharded):
-    outcomes = sharded["deserted"][1]
+@cases(["deserted"])
+def test_a_rank_that_leaves_does_not_leave_the_others_waiting(sharded, name):
+    outcomes = sharded[name][1]
     assert all(outcomes[rank].startswith("RunFailedError: another rank") for rank in (0, 1, 3))
 
 
-@pytest.mark.slow
-def test_callbacks_see_the_global_model_and_the_best_comes_back(sharded, plain):
-    server, (*_, outcome) = sharded["looking"]
+@cases(["looking"])
+def test_callbacks_see_the_global_model_and_the_best_comes_back(sharded, plain, name):
+    server, (*_, outcome) = sharded[name]
     assert_same(outcome["seen"][-1], server.model(), 0)
     assert_same(outcome["seen"][0], server.model("best.safetensors"), 0)
     assert_same(outcome["best"], server.model("best.safetensors"), 0)
-    for ours, theirs in zip(server.evaluations(), plain["looking"][0].evaluations(), strict=True):
+    for ours, theirs in zip(server.evaluations(), plain[name][0].evaluations(), strict=True):
         assert ours.metrics == pytest.approx(theirs.metrics)
 
 
-@pytest.mark.slow
-def test_mixed_precision_shares_the_exact_weights(sharded, plain):
-    model = sharded["mixed_precision"][0].model()
-    assert_same(model, plain["mixed_precision"][0].model(), 0.02)
+@cases(["mixed_precision"])
+def test_mixed_precision_shares_the_exact_weights(sharded, plain, name):
+    model = sharded[name][0].model()
+    assert_same(model, plain[name][0].model(), 0.02)
     assert not torch.equal(model["head.weight"], model["head.weight"].bfloat16().float())
-    for weights in sharded["mixed_precision"][1]:
+    for weights in sharded[name][1]:
         assert_same(weights, model, 0)
 
 
-@pytest.mark.slow
-def test_ranks_end_a_timed_round_together(sharded):
-    server, ranks = sharded["timed"]
+@cases(["timed"])
+def test_ranks_end_a_timed_round_together(sharded, name):
+    server, ranks = sharded[name]
     for weights in ranks:
         assert_same(weights, server.model(), 0)
 
 
-@pytest.mark.slow
-def test_only_the_first_rank_holds_the_whole_model(sharded):
-    server, (first, *others) = sharded["large"]
+@cases(["large"])
+def test_only_the_first_rank_holds_the_whole_model(sharded, name):
+    server, (first, *others) = sharded[name]
     assert max(others) < 0.4 and 2 < first < 3
     rows = torch.arange(4.0).repeat_interleave(400)[:, None]
     assert all(weight.eq(rows).all() for weight in server.model().values())
