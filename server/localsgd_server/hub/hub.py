@@ -49,6 +49,8 @@ class Hub:
 
     def sites(self) -> list[StandingSite]:
         states = self.federation.standby.states
+        joined = live.coordinator.machine.roster.connected() if (live := self.live()) else []
+        states = dict.fromkeys(joined, SiteState(activity=SiteState.RUNNING)) | states  # No agent.
         names = sorted({*self.federation.port.access.invited(), *states})
         return [_describe(name, states.get(name)) for name in names]
 
@@ -116,9 +118,12 @@ class Hub:
                     await self._drive(run, hosted, stop)
         except Exception as error:
             # Whatever is wrong with one run, the next may be sound.
-            logger.error("%s: failed: %s", run.name, error, exc_info=not isinstance(error, Error))
             ending = {"reason": str(error) or type(error).__name__, "ended_at": time.time()}
-            self._queue.update(run, "running", state="failed", **ending)
+            if self._queue.update(run, "running", state="failed", **ending):
+                is_bug = not isinstance(error, Error)
+                logger.error("%s: failed: %s", run.name, error, exc_info=is_bug)
+            else:
+                logger.info("%s: cancelled", run.name)
         self.federation.standby.announce()
 
     def _given(self, run: QueuedRun, folder: Path) -> dict[str, Any]:

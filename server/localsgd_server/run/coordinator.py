@@ -375,7 +375,8 @@ class Coordinator:
             untrained = roster.sites.keys() - trained if all_asked else ()
             account = give_account(roster, self.committed, untrained, confirmed)
             roster.confirm(set(confirmed).difference(account.absent))
-            reason = ending.reason if ending else f"trained for {self.committed} rounds"
+            done = f"trained for {self.committed} rounds" if self.committed else "only evaluated"
+            reason = ending.reason if ending else done
             reason = await results.explain(reason, account, roster.attendance)
             ending = self._ending(reason)
             ending.delivered, ending.absent = True, account.absent
