@@ -2,11 +2,16 @@
 
 import shutil
 import signal
+import sys
 import threading
 from pathlib import Path
 
 from localsgd.file_options import Switch
 from localsgd_common.errors import SettingsError
+from localsgd_common.text import printable
+
+DISMISSED = 77
+"""EX_NOPERM, by which a service manager knows that starting the agent again is of no use."""
 
 
 def site(
@@ -52,6 +57,7 @@ def site(
     from localsgd_client.policy import Policy
     from localsgd_client.standing.agent import Agent, Duties
     from localsgd_client.standing.folder import SiteFolder
+    from localsgd_client.standing.standby import DismissedError
 
     configure_logging(json_logs)
     endpoint = Endpoint.parse(coordinator, name, insecure)
@@ -72,4 +78,8 @@ def site(
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: stop.set())
     duties = Duties(tasks=tasks, policy=rules, restarts=restarts, linger=linger)
-    Agent(endpoint, SiteFolder(state_dir, endpoint), duties).run(stop)
+    try:
+        Agent(endpoint, SiteFolder(state_dir, endpoint), duties).run(stop)
+    except DismissedError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(DISMISSED)

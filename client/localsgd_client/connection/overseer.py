@@ -120,6 +120,8 @@ class Overseer:
         asked: dict[str, object] = {"task": task, "round": plan.round, "evaluate": plan.evaluate}
         if plan.task == pb.Plan.TRAIN:
             asked[length] = getattr(plan, length)
+        if plan.question:
+            asked["question"] = plan.question
         has_config = plan.task != pb.Plan.SEND_WEIGHTS
         if has_config and self._run and (plan.config or "{}") != self._run.config:
             asked["config"] = plan.config

@@ -150,7 +150,7 @@ class Agent:
         if self._rules.approve and not record.is_approved:
             self._ask(record)
         else:
-            record.activity = "RUNNING"
+            record.activity, record.reason = "RUNNING", ""
             self._folder.keep(record)
 
     def _words(self, record: Record) -> Sequence[str]:

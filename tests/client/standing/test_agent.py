@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from harness import COMMAND, PATIENCE, wait_for
-from localsgd import AccessError, Policy, SettingsError, StorageError
+from localsgd import Policy, SettingsError, StorageError
 from localsgd.commands.approve import approve
 from localsgd.commands.audit import audit
 from localsgd.commands.site import site
@@ -116,6 +116,24 @@ def test_a_crash_is_restarted_a_few_times_and_reported_without_output(hub, stand
     state = hub.wait("FAILED", 1)
     assert (state.restarts, state.reason) == (2, "its command exited with code 3, in try 3")
     assert agent.events(1).count("started") == 3
+    assert "patient" not in str(hub.states)
+
+
+@pytest.mark.parametrize(
+    ("raised", "activity", "reason"),
+    [
+        ("errors.DataError('patient 7')", "FAILED", "its command ended with DataError"),
+        ("log.UntrainedError('no layers')", "DECLINED", "no layers"),
+    ],
+)
+def test_a_command_that_was_refused_is_not_restarted(hub, stand, raised, activity, reason):
+    script = f"""from localsgd_common import errors
+from localsgd_client.oversight import log
+with log.noting_refusals(): raise {raised}"""
+    agent = stand([sys.executable, "-c", script])
+    hub.offer(1)
+    assert hub.wait(activity, 1).reason.startswith(reason)
+    assert agent.events(1).count("started") == 1
     assert "patient" not in str(hub.states)
 
 
@@ -239,13 +257,13 @@ def test_what_is_approved_is_what_runs(hub, stand, tmp_path, capsys):
     assert "a person" in hub.wait("DECLINED").reason
 
 
-def test_a_revoked_site_stops_with_its_command(hub, stand, tmp_path):
-    agent = stand(python(WAITING, tmp_path))
+def test_a_revoked_site_stops_with_its_command(hub, stand_apart, tmp_path, capfd):
+    agent = stand_apart(python(WAITING, tmp_path))
     hub.offer(1)
     (pid,) = pids(tmp_path, 1)
     hub.refusal = grpc.StatusCode.UNAUTHENTICATED, "the invite has been revoked"
-    with pytest.raises(AccessError, match="refused alice: the invite has been revoked"):
-        agent.done.result(PATIENCE)
+    assert agent.wait(PATIENCE) == 77
+    assert "refused alice: the invite has been revoked" in capfd.readouterr().err
     assert not is_alive(pid)
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import localsgd
-from harness import PATIENCE, ServerThread, free_port
+from harness import PATIENCE, ServerThread, free_port, wait_for
 from localsgd import Policy
 from localsgd.commands.audit import audit
 from localsgd_client.connection import endpoint
@@ -152,6 +152,12 @@ def test_a_site_steps_on_where_nobody_has_chosen_h(server, length):
     assert min(record.clients[0].steps for record in run.rounds()) == 70
 
 
+def test_overlap_takes_the_policys_steps_too(server):
+    run = server(overlap=True, local_steps="auto", rounds=5)
+    final_model(run, [Site(run, "alice", policy=Policy(min_local_steps=70))])
+    assert min(record.clients[0].steps for record in run.rounds()) == 70
+
+
 def test_an_epoch_that_is_too_short_is_not_sent(server):
     run, model = server(local_epochs=1), torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -213,6 +219,16 @@ def test_the_agents_budget_binds_the_script(server, under_agent):
             optimizer.step()
     spent = [each["report"]["spent"] for each in own.read() if each.get("report")]
     assert 1.9 < spent[-1]["epsilon"] <= 2 and spent[-1]["delta"] == 1e-5
+
+
+def test_under_an_agent_a_script_outwaits_its_own_timeouts(server, under_agent, caplog, tmp_path):
+    run = server()
+    under_agent(run)
+    run.stop()
+    alice = Site(run, "alice", connect_timeout=0.01)
+    wait_for(lambda: "waiting for the coordinator" in caplog.text or alice.done.done())
+    final_model(run.start(), [alice])
+    assert len(list((tmp_path / "state").glob("alice-*.pt"))) == 1
 
 
 def test_approval_is_never_skipped_in_silence(server):
