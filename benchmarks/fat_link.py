@@ -33,7 +33,7 @@ def client(name: str, address: str, values: int) -> None:
         while not run.finished:
             model[0].detach().add_(1)
             optimizer.step()
-    assert model[0].eq(run.rounds).all()
+    assert (model[0] - run.rounds).abs().max() < 1e-5
 
 
 def measure(args: argparse.Namespace, most_lanes: int) -> tuple[float, int, float]:

@@ -24,8 +24,9 @@ from localsgd_common.limits import HEARTBEAT_SECONDS
 # Nearer than this, one connection carries over 3 Gbit/s.
 FAR_SECONDS = 0.01
 # gRPC renews its window by halves, so one that is the limit has 2 to 4 MiB in flight.
-FULL_BYTES = 3 << 19
-_METERED_FRAMES = 8
+FULL_BYTES = 2 << 20
+# Buffers can take a window's worth of frames at once, so a rate needs several times as many.
+METERED_FRAMES = 12
 _PROBES = 3
 _WAIT_SECONDS = 0.2
 
@@ -64,7 +65,7 @@ class Call:
         self._call = session(self._deal(frames), metadata=self._metadata)
 
     def __iter__(self) -> Iterator[bytes]:
-        meter: deque[tuple[float, int]] = deque(maxlen=_METERED_FRAMES)
+        meter: deque[tuple[float, int]] = deque(maxlen=METERED_FRAMES)
         for index, frame in enumerate(self._call):
             if index == 0 and self._hello_sent:
                 self._time_round_trip()
@@ -80,7 +81,7 @@ class Call:
             call.cancel()
 
     def _deal(self, frames: Iterator[bytes]) -> Iterator[bytes]:
-        meter: deque[tuple[float, int]] = deque(maxlen=_METERED_FRAMES)
+        meter: deque[tuple[float, int]] = deque(maxlen=METERED_FRAMES)
         turns = count()
         for frame in frames:
             if len(frame) >= wire.LANE_FRAME_BYTES:

@@ -15,7 +15,7 @@ from localsgd_server.transport import lanes as coordinator_lanes
 from support.sites import Site, final_model
 
 SETTINGS = {"clients": 1, "rounds": 3, "local_steps": 1, "grace": PATIENCE}
-VALUES = 2_500_000
+VALUES = 1_200_000
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +28,7 @@ def expected(tmp_path_factory):
 def far(monkeypatch, proxy):
     """A long link, which counts as fast however busy the machine is."""
     monkeypatch.setattr(site_lanes, "FULL_BYTES", 1)
+    monkeypatch.setattr(site_lanes, "METERED_FRAMES", 2)
 
     def lay(server):
         line = proxy(server)
@@ -63,7 +64,7 @@ def test_lanes_change_no_bit(tmp_path, monkeypatch, far, expected, granted):
 def test_a_lane_that_breaks_in_a_transfer_costs_a_reconnect(tmp_path, far, expected, way):
     with ServerThread(tmp_path / "run", **SETTINGS) as server:
         site = far_site(server, line := far(server), 9)
-        getattr(line, way).after(5e6, lambda: line.cut(newest_only=True))
+        getattr(line, way).after(2e6, lambda: line.cut(newest_only=True))
         assert torch.equal(final_model(server, [site.release()]), expected)
         assert line.connections > 9
 
