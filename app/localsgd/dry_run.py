@@ -118,6 +118,8 @@ def _sent(column: ColumnSummary) -> str:
         parts.append(f"about {column.present:,} {whole}numbers")
     if column.moments:
         parts.append(_spread(column.moments))
+    if column.trend:
+        parts.append(f"{'higher' if column.trend > 0 else 'lower'} in the second class")
     if column.values:
         parts.append("the values " + ", ".join(f'"{value}"' for value in column.values))
     return "; ".join(parts) or "the name only"

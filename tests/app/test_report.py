@@ -1,6 +1,12 @@
 """The report of whole no-code runs, against statsmodels and scikit-learn on the pooled rows."""
 
+import concurrent.futures
 import importlib
+import json
+import shutil
+import sqlite3
+import sys
+from contextlib import closing
 
 import numpy as np
 import pandas as pd
@@ -10,17 +16,19 @@ import statsmodels.formula.api as smf
 from sklearn.metrics import roc_auc_score
 
 import localsgd
-from harness import ROOT, ServerThread, in_thread, results, shared_data
+from harness import ROOT, ServerThread, in_thread, results, shared_data, wait_for
 from localsgd.commands.client import client
 from localsgd.commands.report import report
 from localsgd.report.coefficients import COLLINEAR, MISSING, SEPARATED
 from localsgd.report.study import read_study, render
+from localsgd_client.nocode.answers import Answers
 from localsgd_client.nocode.readers import read
 from localsgd_client.nocode.site import prepare_site
 from localsgd_client.nocode.source import ReadOptions
 from localsgd_client.nocode.summary import ColumnChoices
 from localsgd_common.errors import SettingsError
 from localsgd_common.nocode import sums
+from localsgd_server.run.inquiry import Inquiry
 from support import chromium
 
 WARDS = ["north", "<b>south", "west"]
@@ -252,6 +260,69 @@ def test_three_classes_are_compared_with_the_first(tmp_path):
     for index in (0, 1):
         assert_like(study, (fitted.params[index], fitted.bse[index]), str(index + 1))
     assert "2 against 0" in render(study)
+
+
+def test_a_site_that_joins_late_is_in_the_report(tmp_path):
+    table = patients()
+
+    def site(index):
+        name = "abc"[index]
+        table[index::3].drop(columns="signal").to_csv(tmp_path / name, index=False)
+        given = {"holdout": 0, "insecure": True, "out": tmp_path / f"{name}.safetensors"}
+        client(server.address, data=tmp_path / name, name=name, **given)
+
+    with ServerThread(
+        tmp_path / "run", clients=2, target="y", rounds=10**5, local_steps=2
+    ) as server:
+        sites = [in_thread(site, index) for index in (0, 1)]
+        wait_for(server.rounds)
+        sites.append(in_thread(site, 2))
+        wait_for(lambda: len(server.rounds()[-1].clients) == 3)
+        server.call(lambda view: view.coordinator.stop("enough"))
+        results(sites)
+        server.wait()
+    study = read_study(server.directory)
+    assert study.cohort["training_rows"] == 900
+    assert_like(study, logit(coded(table)))
+
+
+@pytest.mark.parametrize("secure", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_site_that_leaves_during_the_fit_ends_it_without_intervals(tmp_path, monkeypatch, secure):
+    (tmp_path / "study.toml").write_text(DICTIONARY)
+    add, take, totals = Answers.add, Inquiry.take, []
+
+    def add_or_leave(self, text, report):
+        question = sums.Question.from_json(text)
+        if question.about == "derivatives" and any(question.values) and self._name == "d":
+            raise InterruptedError
+        add(self, text, report)
+
+    def note_total(self, reports, summed):
+        totals.extend(summed.vectors.values() if summed else ())
+        take(self, reports, summed)
+
+    monkeypatch.setattr(Answers, "add", add_or_leave)
+    monkeypatch.setattr(Inquiry, "take", note_total)
+    monkeypatch.setattr(sys.modules[__name__], "results", concurrent.futures.wait)
+    tables = {name: patients()[start::4] for start, name in enumerate("abcd")}
+    settings = {"dictionary": tmp_path / "study.toml", "secure_aggregation": secure}
+    study = read_study(federate(tmp_path, tables, rounds=2, **settings))
+    assert all(total.sites == list("abcd") for total in totals) and bool(totals) == secure
+    assert set(problems(study).values()) == {"no interval"}
+    assert "the fit did not finish" in render(study)
+
+
+def test_totals_of_the_first_version_still_give_a_report(rare, tmp_path):
+    run, study = shutil.copytree(rare, tmp_path / "run"), read_study(rare)
+    for left_out in (0, 5):
+        old = study.totals.model_dump(include={"round", "model_version", "by_name"})
+        old["by_name"]["model"]["values"][2:3] = left_out, 0
+        with closing(sqlite3.connect(run / "history.db")) as history, history:
+            document = json.dumps(old | {"version": 1}), sums.DOCUMENT
+            history.execute("UPDATE documents SET value = ? WHERE key = ?", document)
+        found = read_study(run)
+        assert "ROC curve" in render(found)
+        assert found.fit is None if left_out else found.fit.is_converged
 
 
 def test_a_network_has_curves_and_no_coefficients(tmp_path):

@@ -125,6 +125,9 @@ def take_part(
                 beside.step_beside(run.round, run.rounds)
             run.log(loss=trainer.step(batch, run.round / run.rounds))
     shared = Predictor(_own_copy(site, card), trainer.model, site.habits)
+    if privacy:
+        spent = {"epsilon": run.epsilon, "delta": privacy.delta}
+        shared = replace(shared, privacy={negotiation.endpoint.name: spent})
     # That copy is for sharing, and this site's codes and units would misread another's file.
     replace(shared, habits=Habits()).save(global_path(out))
     shared.save(out)

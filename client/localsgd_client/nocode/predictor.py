@@ -1,6 +1,7 @@
 """A trained no-code model as one file, and predictions from it."""
 
 import csv
+import json
 import logging
 import os
 import re
@@ -15,7 +16,6 @@ import safetensors
 import safetensors.torch
 import torch
 from numpy.typing import NDArray
-from pydantic import ValidationError
 
 from localsgd_client.nocode.column import Column, Numbers
 from localsgd_client.nocode.conforming import conform
@@ -37,6 +37,7 @@ from localsgd_common.nocode.schema import (
 _HABITS_KEY = "localsgd.habits"
 _MISSING_KEY = "localsgd.missing"  # All that a site's copy kept of them, up to 0.2.0.
 _HOLDS_KEY = "localsgd.holds"
+_PRIVACY_KEY = "localsgd.privacy"
 _CHUNK_ROWS = 1 << 16
 _FORMULA = re.compile(r"\s*([=@]|[+-](?![\d.,]*([eE][+-]?\d+)?$))")
 _log = logging.getLogger("localsgd")
@@ -92,6 +93,8 @@ class Predictor:
     habits: Habits = field(default_factory=Habits)
     is_personal: bool = False
     """This is the global model fine-tuned on one site's rows."""
+    privacy: Mapping[str, Any] | None = None
+    """By site, its `epsilon` and `delta`. A site's own copy knows only its own."""
 
     def predict(self, data: Any, **options: Any) -> Predictions:
         """Predict for a path, a dict of columns, a list of dicts, a data frame or an array.
@@ -158,6 +161,8 @@ class Predictor:
         metadata = {CARD_METADATA_KEY: self.card.model_dump_json(exclude_none=True)}
         metadata[_HABITS_KEY] = self.habits.model_dump_json()
         metadata[_HOLDS_KEY] = "personal" if self.is_personal else "global"
+        if self.privacy:
+            metadata[_PRIVACY_KEY] = json.dumps(self.privacy)
         try:
             with replacing(path) as temporary:
                 temporary.write_bytes(safetensors.torch.save(tensors, metadata))
@@ -199,8 +204,9 @@ def load_model(path: str | os.PathLike[str]) -> Predictor:
         card = ModelCard.model_validate_json(metadata[CARD_METADATA_KEY])
         earlier = f'{{"missing": {metadata.get(_MISSING_KEY, "[]")}}}'
         habits = Habits.model_validate_json(metadata.get(_HABITS_KEY, earlier))
+        privacy = json.loads(metadata.get(_PRIVACY_KEY, "null"))
         module = build_model(card)
         module.load_state_dict(tensors)
-    except (ValidationError, RuntimeError):
+    except (ValueError, RuntimeError):
         raise StorageError(f"{path} is damaged, or from a newer localsgd") from None
-    return Predictor(card, module.eval(), habits, metadata.get(_HOLDS_KEY) == "personal")
+    return Predictor(card, module.eval(), habits, metadata.get(_HOLDS_KEY) == "personal", privacy)

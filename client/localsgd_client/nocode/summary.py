@@ -30,6 +30,7 @@ _MAX_CATEGORIES = 100
 _MAX_NUMBERED_CLASSES = 20
 _MAX_CATEGORY_LENGTH = 60
 _IMAGE_SAMPLE = 256
+_TREND_SAMPLE, _TREND_PEOPLE, _CLEAR_TREND = 5000, 20, 3.0
 _PRIVATE_VALUE = re.compile(r"\S@\S+\.\w|\d{6}|\d{3}[- ]\d{2,3}[- ]\d{4}")
 
 
@@ -95,10 +96,16 @@ def summarise(
     if problems:
         raise ProblemsError(problems)
     may_be_classes = target in categorical or source.labels is not None
+    # An outcome often follows from a category, which must not make its classes look rare.
+    outcome = _describe_target(target, rows, people.without_doubts(), may_be_classes)
+    if outcome.values and len(outcome.values) == 2 and not source.sparse:
+        sample = people.first_rows(rows)
+        sample = sample[:: len(sample) // _TREND_SAMPLE + 1]
+        classes = target.labels.positions(outcome.values)[sample]
+        columns = [_with_trend(each, source, sample, classes) for each in columns]
     summary = Summary(
         rows=len(rows),
-        # An outcome often follows from a category, which must not make its classes look rare.
-        target=_describe_target(target, rows, people.without_doubts(), may_be_classes),
+        target=outcome,
         columns=tuple(sorted(columns, key=lambda column: column_key(column.name))),
         sparse=source.sparse,
         images=_describe_images(source, source.images, rows) if source.images else None,
@@ -146,6 +153,24 @@ def _describe_numbers(column: Column, rows: Indices, people: People) -> ColumnSu
         present=coarse_count(filled, rows, people),
         moments=moments(numbers[filled], having, people),
     )
+
+
+def _with_trend(
+    described: ColumnSummary, source: Source, rows: Indices, classes: Indices
+) -> ColumnSummary:
+    """Add which class has more numbers above the mean, which is what shows swapped codes."""
+    if not (described.moments and described.moments.deviation):
+        return described
+    numbers = source.require(described.name).numbers[rows]
+    is_high, filled = numbers > described.moments.mean, ~np.isnan(numbers)
+    first, second = (is_high[filled & (classes == each)] for each in (0, 1))
+    highs, count = first.sum() + second.sum(), len(first) + len(second)
+    if min(len(first), len(second), highs, count - highs) < _TREND_PEOPLE:
+        return described
+    error = math.sqrt(highs * (count - highs) / count / len(first) / len(second))
+    score = (second.mean() - first.mean()) / error
+    is_clear = abs(score) > _CLEAR_TREND
+    return described.model_copy(update={"trend": int(np.sign(score)) if is_clear else None})
 
 
 def _reason_to_keep_text(

@@ -86,6 +86,8 @@ class ColumnSummary(Document):
     moments: Moments | None = None
     values: Values | None = None
     """Common categories or classes, in alphabetical order and without counts."""
+    trend: Literal[-1, 1] | None = None
+    """Whether the numbers are clearly lower or higher in the second of the target's two classes."""
 
 
 class ImageSummary(Document):

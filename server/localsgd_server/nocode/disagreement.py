@@ -51,6 +51,7 @@ def find_disagreements(
 
     def splits() -> Iterator[tuple[dict[str, ColumnSummary], Split | None]]:
         yield targets, _codes(targets, is_outcome) if classes else _scales(targets, ages)
+        yield targets, _swapped(sites) if classes else None
         for columns in by_key.values():
             yield columns, _codes(columns, is_outcome=False) or _scales(columns, ages)
 
@@ -99,6 +100,32 @@ def _codes(columns: Mapping[str, ColumnSummary], is_outcome: bool) -> Split | No
     return (usual, odd, describe) if odd else None
 
 
+def _swapped(sites: Mapping[str, Summary]) -> Split | None:
+    """Find sites with the same two codes, at which every column that tells goes the other way."""
+    trends = {
+        site: {column_key(c.name): c.trend for c in summary.columns if c.trend}
+        for site, summary in sites.items()
+    }
+    codes = {s: tuple(map(value_key, t.values or ())) for s in sites if (t := sites[s].target)}
+
+    def opposed(first: str, second: str) -> bool:
+        shared = trends[first].keys() & trends[second].keys()
+        differ = all(trends[first][key] != trends[second][key] for key in shared)
+        return len(shared) >= 2 and differ and codes[first] == codes[second]
+
+    def describe(site: str) -> str:
+        told = sorted(trends[usual].keys() & trends[site if site in odd else odd[0]].keys())
+        ways = (f"{'higher' if trends[site][key] > 0 else 'lower'} `{key}`" for key in told[:3])
+        return f"{codes[site][1]} with {', '.join(ways)}"
+
+    opponents = {site: [other for other in codes if opposed(site, other)] for site in codes}
+    if not any(opponents.values()):
+        return None
+    usual = min(filter(opponents.get, codes), key=lambda site: len(opponents[site]))
+    odd = opponents[usual]
+    return usual, odd, describe
+
+
 def _are_opposites(codes: Codes) -> bool:
     words = {code for code in codes if not code.isdigit()}
     return len(codes) == 2 and any(words & one and words & other for one, other in OPPOSITES)
@@ -123,8 +150,11 @@ def _recoded(first: Codes, second: Codes, codings: int) -> bool:
     counted = [{str(start + n) for n in range(len(first))} for start in (0, 1)]
     if all(each in (*counted, {"-1", "1"}) for each in (first, second)):
         return True
-    # Many sites with a few classes each, or numbered classes, are a study of many classes.
-    return codings == 2 and first.isdisjoint(second) and not all(map(str.isdigit, first | second))
+    if codings > 2:  # Many sites with a few classes each are a study of many classes.
+        return False
+    if all(map(str.isdecimal, both := first | second)):  # So are numbers without a gap.
+        return len(first) == 2 and max(map(int, both)) - min(map(int, both)) >= len(both)
+    return first.isdisjoint(second)
 
 
 def _scales(

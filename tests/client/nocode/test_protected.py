@@ -83,6 +83,10 @@ def test_secure_sums_and_budgets_mix_and_show_only_weights(tmp_path, received, m
     assert not any(last.clients.values())
     predicted = localsgd.load_model(server.directory).predict({"dose": [1, 9]}).prediction
     assert list(predicted) == ["no", "yes"]
+    spent = localsgd.load_model(server.directory).privacy["a"]
+    for name in ("a.safetensors", "a.global.safetensors"):
+        assert localsgd.load_model(name).privacy == {"a": pytest.approx(spent)}
+    assert localsgd.load_model("b.safetensors").privacy is None
 
 
 def test_a_policy_is_checked_before_anything_is_said(tmp_path, received):

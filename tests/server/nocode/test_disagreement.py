@@ -49,6 +49,7 @@ def measured(seed, **columns):
         ("y", "Yes,No N"),
         ("y", "0,1 1,2"),
         ("y", "-1,1 0,1"),
+        ("y", "0,1 2,4"),
         ("y", "0,1,2 1,2,3"),
         ("y", "dead,alive yes,no"),
         ("y", "dead,alive died,alive"),
@@ -84,6 +85,19 @@ def test_other_codes_stop_the_run(column, sites):
 )
 def test_sites_may_lack_classes_and_categories(column, sites):
     assert not disagreements(*coded(column, sites))
+
+
+def test_swapped_outcome_codes_stop_the_odd_site_out():
+    def site(seed, swapped=False):
+        table = measured(seed, age=(60, 10), glucose=(6, 1))
+        ill = np.array(table["y"])
+        shifted = {"age": table["age"] + 12 * ill, "glucose": table["glucose"] - 1.2 * ill}
+        return shifted | {"y": 1 - ill if swapped else ill}
+
+    assert not disagreements(site(0), site(1))
+    found = disagreements(site(0, swapped=True), site(1), site(2))
+    assert list(found) == ["s0"]
+    assert "`y` has 1 with lower `age`, higher `glucose` at s0 but 1 with higher" in found["s0"]
 
 
 UNITS = {
