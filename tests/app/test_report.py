@@ -29,6 +29,7 @@ from localsgd_client.nocode.summary import ColumnChoices
 from localsgd_common.errors import SettingsError
 from localsgd_common.nocode import sums
 from localsgd_server.run.inquiry import Inquiry
+from localsgd_server.run.results import Results
 from support import chromium
 
 WARDS = ["north", "<b>south", "west"]
@@ -312,6 +313,36 @@ def test_a_site_that_leaves_during_the_fit_ends_it_without_intervals(tmp_path, m
     assert "the fit did not finish" in render(study)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("secure", [False, True])
+def test_a_coordinator_that_restarts_during_the_fit_begins_it_again(tmp_path, monkeypatch, secure):
+    (tmp_path / "study.toml").write_text(DICTIONARY)
+    take, wait = Results.take_answers, ServerThread.wait
+
+    async def take_and_suspend(self, reports, summed):
+        await take(self, reports, summed)
+        if self._inquiry.totals.coefficients and len(servers) == 1:
+            servers[0].served.view.coordinator.suspend()
+
+    def restart(server):
+        wait(server)
+        server.stop()
+        servers.append(server.start())
+
+    def enter(server):
+        servers.append(server.start())
+        in_thread(restart, server)
+        return server
+
+    servers = []
+    monkeypatch.setattr(Results, "take_answers", take_and_suspend)
+    monkeypatch.setattr(ServerThread, "__enter__", enter)
+    settings = {"dictionary": tmp_path / "study.toml", "secure_aggregation": secure}
+    study = read_study(federate(tmp_path, table := patients(), rounds=2, **settings))
+    assert len(servers) == 2 and study.cohort["training_rows"] == 900
+    assert_like(study, logit(coded(table)))
+
+
 def test_totals_of_the_first_version_still_give_a_report(rare, tmp_path):
     run, study = shutil.copytree(rare, tmp_path / "run"), read_study(rare)
     for left_out in (0, 5):
@@ -319,7 +350,7 @@ def test_totals_of_the_first_version_still_give_a_report(rare, tmp_path):
         old["by_name"]["model"]["values"][2:3] = left_out, 0
         with closing(sqlite3.connect(run / "history.db")) as history, history:
             document = json.dumps(old | {"version": 1}), sums.DOCUMENT
-            history.execute("UPDATE documents SET value = ? WHERE key = ?", document)
+            history.execute("UPDATE documents SET json = ? WHERE name = ?", document)
         found = read_study(run)
         assert "ROC curve" in render(found)
         assert found.fit is None if left_out else found.fit.is_converged

@@ -67,12 +67,12 @@ class Answers:
             return np.concatenate([np.zeros(2 * CELLS) if each is None else each for each in found])
         if question.about == "ranks":
             return np.ravel([*self._ranks(np.reshape(question.values, (2, 2, CELLS)), is_exposed)])
-        kept = ~self._traits[:, question.rare].any(1)
+        kept: Mask = np.count_nonzero(self._traits[:, question.rare], axis=1) == 0
         if is_exposed:
             kept = small_counts.without_rare(self._traits, self._persons, kept)
         if question.about == "traits":
             counts = small_counts.holders(self._traits[kept], self._persons[kept])
-            return np.r_[headcount(self._persons[kept]), counts].astype(float)
+            return np.array([headcount(self._persons[kept]), *counts], dtype=float)
         training, point = (
             self._own.training,
             np.reshape(question.values, (-1, 1 + self._card.inputs)),

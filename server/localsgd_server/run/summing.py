@@ -114,8 +114,8 @@ class Summing:
         has_scores = any(metric.hidden for each in reports.values() for metric in each.evaluation)
         is_fresh = self._version != self._sealed_version
         evaluate, due = has_scores and is_fresh, NAMES if is_fresh else FINAL_NAMES
-        due = (ANSWER,) if self._questioned else due
-        sums = [n for n in due if n not in known and any(n in r.sums for r in reports.values())]
+        wanted = (ANSWER,) if self._questioned else due
+        sums = [n for n in wanted if n not in known and any(n in r.sums for r in reports.values())]
         self._attempt_among = partial(
             Summation, self._learner, self._folder.settings, evaluate=evaluate, sums=sums
         )
