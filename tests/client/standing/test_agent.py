@@ -1,5 +1,6 @@
 """`localsgd site` against a mock of the hub, with commands that do not import torch."""
 
+import io
 import json
 import re
 import signal
@@ -10,7 +11,7 @@ import grpc
 import psutil
 import pytest
 
-from harness import COMMAND, PATIENCE, wait_for
+from harness import COMMAND, PATIENCE, ServerThread, wait_for
 from localsgd import Policy, SettingsError, StorageError
 from localsgd.commands.approve import approve
 from localsgd.commands.audit import audit
@@ -77,7 +78,7 @@ def is_alive(pid):
         return False
 
 
-def at_site(hub, tmp_path):
+def at_site(tmp_path):
     return {"name": "alice", "insecure": True, "state_dir": tmp_path / "state"}
 
 
@@ -96,8 +97,8 @@ def test_each_run_starts_the_command_with_nothing_of_the_coordinators(hub, stand
     assert not re.search("forged|'LOCALSGD_|turn 1", seen.read_text())
     assert not [path for path in tmp_path.rglob("*") if re.search("forged|flag", path.name)]
     assert agent.events(2) == ["offered", "started", "ended", "exited", "finished"]
-    audit(hub.address, **at_site(hub, tmp_path))
-    audit(hub.address, run_id(1), **at_site(hub, tmp_path))
+    audit(hub.address, **at_site(tmp_path))
+    audit(hub.address, run_id(1), **at_site(tmp_path))
     shown = capsys.readouterr().out
     assert shown.count("forged line") == 5
     assert "\x1b" not in shown and "\nforged" not in shown
@@ -232,7 +233,7 @@ def test_only_state_that_is_of_no_more_use_goes(hub, stand, tmp_path, outcome, p
 
 def test_what_is_approved_is_what_runs(hub, stand, tmp_path, capsys):
     def code():
-        approve(hub.address, **at_site(hub, tmp_path))
+        approve(hub.address, **at_site(tmp_path))
         return capsys.readouterr().out.split()[-1]
 
     agent = stand(python(WAITING, tmp_path), policy=Policy(approve=True))
@@ -242,9 +243,9 @@ def test_what_is_approved_is_what_runs(hub, stand, tmp_path, capsys):
     hub.offer(1, config={"lr": 9})
     wait_for(lambda: code() != first)
     with pytest.raises(SettingsError, match="another code"):
-        approve(hub.address, first, **at_site(hub, tmp_path))
+        approve(hub.address, first, **at_site(tmp_path))
     assert "started" not in agent.events(1)
-    approve(hub.address, code(), **at_site(hub, tmp_path))
+    approve(hub.address, code(), **at_site(tmp_path))
     assert '{"lr": 9}' in capsys.readouterr().out
     pids(tmp_path, 1)
     agent.stop()
@@ -253,8 +254,22 @@ def test_what_is_approved_is_what_runs(hub, stand, tmp_path, capsys):
     hub.offer(1, config={"lr": 9}, rounds=1000)
     hub.wait("ASKING")
     wait_for(lambda: not is_alive(pid))
-    approve(hub.address, decline=True, **at_site(hub, tmp_path))
+    approve(hub.address, decline=True, **at_site(tmp_path))
     assert "a person" in hub.wait("DECLINED").reason
+
+
+def test_a_single_run_is_offered_too_and_a_terminal_is_asked(tmp_path, stack, monkeypatch):
+    server = stack.enter_context(ServerThread(tmp_path / "run"))
+    command, policy = python(WAITING, tmp_path), Policy(approve=True)
+    agent = AgentThread(server.address, tmp_path / "state", command, policy=policy)
+    stack.callback(agent.stop)
+    wait_for(agent.folder.record)
+    monkeypatch.setattr(sys, "stdin", terminal := io.StringIO("\nyes\n"))
+    terminal.isatty = lambda: True
+    approve(server.address, **at_site(tmp_path))
+    assert agent.folder.decision() is None and not agent.folder.record().is_approved
+    approve(server.address, **at_site(tmp_path))
+    pids(tmp_path, 1)
 
 
 def test_a_revoked_site_stops_with_its_command(hub, stand_apart, tmp_path, capfd):
