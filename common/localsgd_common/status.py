@@ -88,7 +88,8 @@ class RoundRecord(BaseModel):
     update_norm: float = Field(description="The length of the mean update.")
     agreement: float | None = Field(
         default=None,
-        description="Cosine between the mean update and the last one; measured for `auto`.",
+        description="Cosine between the mean update and the last one (under `overlap`, the one "
+        "before); measured for `auto`.",
     )
     drift: float = Field(description="Mean squared distance of the clients from their average.")
     noise: float = Field(

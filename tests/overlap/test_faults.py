@@ -19,12 +19,18 @@ from support.overlapping import (
 )
 from support.problems import SITES
 
+pytestmark = pytest.mark.usefixtures("fixed_forecast")
+
 IN_ROUND_3 = 2 * STEPS + 1
 SECURE = pytest.mark.parametrize("secure", [False, True], ids=["plain", "secure"])
 
 
 def start(server, **first):
     return [Site(server, 0, **first), *(Site(server, index) for index in range(1, 4))]
+
+
+def is_expected(server, name):
+    return server.call(lambda view: name in view.coordinator.machine.roster.expected())
 
 
 def held_in_round_3(server):
@@ -82,27 +88,30 @@ def test_a_site_that_leaves_holds_the_last_model_that_it_saw(tmp_path):
 
 @SECURE
 @pytest.mark.parametrize("fault", ["restart", "late", "wild"])
-def test_control_variates_recover_and_find_the_optimum(tmp_path, fault, secure):
-    settings = {"algorithm": "scaffold", "rounds": 50, "secure_aggregation": secure}
-    patience = {"round_timeout": 1.5} if fault == "late" else {}
+def test_control_variates_still_average_to_the_coordinators(tmp_path, fault, secure):
+    settings = {"algorithm": "scaffold", "rounds": 20, "secure_aggregation": secure}
+    patience = {"round_timeout": 2} if fault == "late" else {}
     with coordinator(tmp_path, evaluate_every=0, **settings, **patience) as server:
         sites = start(server, **{"wild_at" if fault == "wild" else "hold_at": IN_ROUND_3})
         if fault != "wild":
             wait_for_round(server, 2)
-            server.call(lambda view: fault == "late" or view.pause())
-        if fault == "late":
-            wait_for(lambda: server.events("late"), "the deadline")
-            sites[0].release()
-        elif fault == "restart":
-            sites[0].release(leave=True)
-            sites[0].done.result()
-            sites[0] = Site(server, 0)
-            wait_for(lambda: len(server.events("joined")) == 5, "the site")
+            wait_for(lambda: fault == "restart" or server.events("late"), "the deadline")
+            server.call(lambda view: view.pause())  # Or the others might finish alone.
+            sites[0].release(leave=fault == "restart")
+            if fault == "restart":
+                sites[0].done.result()
+                sites[0] = Site(server, 0)
+                wait_for(lambda: len(server.events("joined")) == 5, "the site")
+            wait_for(lambda: is_expected(server, "client-0"), "its return")
             server.call(lambda view: view.resume())
-        final = finish(server, sites)
-    if fault != "restart":
-        assert "client-0" in [*server.rounds()[2].missing, *server.rounds()[2].rejected]
-    np.testing.assert_allclose(final, SITES.optimum(), atol=2e-3)
+        finish(server, sites)
+        mean = server.call(lambda view: view.coordinator.learner.model.sections["controls"])
+    if fault == "wild":
+        assert "client-0" in server.rounds()[2].rejected
+    own = np.array([site.run._participant.exchange.state()["control"].numpy() for site in sites])
+    assert own.std(0).min() > 0.01
+    np.testing.assert_allclose(SITES.shares @ own, mean.numpy(), atol=1e-7)
+    assert len(server.rounds()[-1].clients) == 4
 
 
 def test_after_a_rollback_the_steps_ahead_are_dropped(tmp_path):

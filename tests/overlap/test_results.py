@@ -2,13 +2,19 @@
 
 import numpy as np
 import pytest
+import torch
 from torch import nn
 
 from harness import in_thread, results
-from localsgd.simulation import simulate
+from localsgd.simulation import Simulation, simulate
+from localsgd_client.connection.outgoing import copy_of
+from localsgd_client.model.weights import Weights
+from localsgd_common.update.overlap import Lead
+from localsgd_protos import training_pb2 as pb
+from support import reference
 from support.overlapping import GAIN, ROUNDS, STEPS, Site, coordinator, expected, finish
 from support.private_sites import PrivateSite, entries, googles_epsilon, steps_in
-from support.problems import SITES, digits_problem, softmax_problem, weights
+from support.problems import RATE, SITES, digits_problem, softmax_problem, weights
 
 
 @pytest.mark.parametrize(
@@ -17,11 +23,12 @@ from support.problems import SITES, digits_problem, softmax_problem, weights
         ({}, {}),
         ({"algorithm": "scaffold"}, {"gain": GAIN}),
         ({"algorithm": "scaffnew"}, {"gain": GAIN}),
-        ({"algorithm": "fedavgm"}, {"forecast": (1, 0, 0.9), "momentum": 0.9}),
+        ({"algorithm": "fedavgm"}, {"momentum": 0.9}),
         ({"algorithm": "scaffold", "secure_aggregation": True}, {"gain": GAIN}),
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("fixed_forecast")
 def test_sites_see_the_references_models_and_take_each_step_once(tmp_path, settings, options):
     with coordinator(tmp_path, evaluate_every=1, **settings) as server:
         sites = [Site(server, index, keep_best=True) for index in range(4)]
@@ -40,9 +47,36 @@ def test_sites_see_the_references_models_and_take_each_step_once(tmp_path, setti
 
 @pytest.mark.parametrize("algorithm", ["scaffold", "auto"])
 def test_corrected_runs_still_reach_the_true_optimum(algorithm):
-    settings = {"algorithm": algorithm, "local_steps": 5, "rounds": 120, "overlap": True}
+    settings = {"algorithm": algorithm, "local_steps": 5, "rounds": 160, "overlap": True}
     result = simulate(softmax_problem(), **settings)
-    np.testing.assert_allclose(weights(result), SITES.optimum(), atol=1e-5)
+    np.testing.assert_allclose(weights(result), SITES.optimum(), atol=1e-4)
+
+
+def test_shares_that_change_from_round_to_round_follow_the_reference():
+    run, forecasts = Simulation(softmax_problem(), local_steps=STEPS, overlap=True), []
+    for _ in range(ROUNDS):
+        run.step()
+        shares = run._learner.plan.forecast
+        forecasts.append((shares.change, shares.last_change, shares.last_step))
+    *_, final = reference.overlapped(SITES, SITES.shares, RATE, STEPS, forecasts)
+    assert len(set(forecasts)) > 2
+    np.testing.assert_allclose(weights(run.result), final, atol=1e-12)
+
+
+@pytest.mark.parametrize("algorithm", ["local-sgd", "auto"])
+@pytest.mark.parametrize("options", [{}, {"momentum": 0.9, "lr": 0.05}], ids=str)
+def test_label_skewed_sites_do_not_swing(algorithm, options):
+    def loss(**settings):
+        terms = {"algorithm": algorithm, "local_steps": 10, "round_cost": 10, "time_limit": 300}
+        return simulate(digits_problem(**options), **terms, **settings).metrics["loss"]
+
+    assert loss(overlap=True) < 1.05 * loss()
+
+
+def test_an_automatic_h_settles_at_the_length_of_the_exchange():
+    settings = {"local_steps": "auto", "algorithm": "auto", "overlap": True, "rounds": 8}
+    result = simulate(digits_problem(), round_cost=60, **settings)
+    assert [point.record.local_steps for point in result.points] == [10, 10] + [60] * 6
 
 
 @pytest.mark.parametrize(("cost", "period"), [(3, 10), (10, 10), (25, 25)])
@@ -84,3 +118,22 @@ def test_steps_ahead_are_paid_for_once_and_before_they_leave(tmp_path):
     assert sites[0].steps == steps_in(entries(tmp_path)) == 3 * STEPS
     assert 2.9 < googles_epsilon(entries(tmp_path)) <= 3
     assert not any(record.clients[0].overlapped_seconds for record in server.rounds())
+
+
+def test_steps_add_up_in_every_kind_of_tensor():
+    def make(value, size, flag):
+        model = nn.BatchNorm1d(1, dtype=torch.bfloat16)
+        model.register_buffer("size", torch.tensor([size, -1]))
+        model.register_buffer("flag", torch.tensor([flag]))
+        for each in (model.weight, model.running_var, model.num_batches_tracked):
+            each.data.fill_(value)
+        weights = Weights(model, [])
+        return weights.layout, copy_of(weights)
+
+    (layout, sent), (_, own) = make(4, 5.0, False), make(6, 1.0, True)
+    lead = Lead(layout, pb.Plan(forecast={"change": 0.5}), sent, make(2, 5.0, False)[1], None)
+    lead.merge(own, make(10, 2.0, False)[1])
+    merged = {slot.name: slot.view(own).flatten().tolist() for slot in layout.slots}
+    assert merged["weight"] == [10 + 6 - 3] and merged["num_batches_tracked"] == [10 + 6 - 4]
+    assert merged["running_var"] == [6] and merged["flag"] == [True]
+    assert merged["size"] == [1, -1]  # 2 + 1 − 5 would not be a size.

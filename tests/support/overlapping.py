@@ -1,6 +1,5 @@
 """The reference's sites as real ones, in threads that a test can hold at a chosen step."""
 
-import itertools
 import threading
 
 import numpy as np
@@ -12,13 +11,14 @@ from support import reference
 from support.problems import RATE, SITES, softmax_problem
 
 STEPS, ROUNDS = 4, 6
-FORECAST, GAIN = (0.35, -0.35, 0.7), 0.4
+FORECAST, GAIN = (0.35, -0.3, 0.6), 0.25
 
 
-def expected(rounds=ROUNDS, forecast=FORECAST, **options):
-    """Return the NumPy reference's model after each round."""
-    models = reference.overlapped(SITES, SITES.shares, RATE, STEPS, forecast, **options)
-    return list(itertools.islice(models, rounds))
+def expected(rounds=ROUNDS, **options):
+    """Return the NumPy reference's model after each round, under `fixed_forecast`."""
+    forecasts = [FORECAST] * rounds
+    models = reference.overlapped(SITES, SITES.shares, RATE, STEPS, forecasts, **options)
+    return list(models)
 
 
 def coordinator(folder, **settings):

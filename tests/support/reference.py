@@ -162,22 +162,19 @@ def auto(sites, p, rate, steps, choices):
         yield x
 
 
-def overlapped(sites, p, rate, steps, forecast, gain=0.0, momentum=0.0):
-    """`overlap` as the docs give it. With a `gain`, sites have control variates."""
-    own_share, last_own_share, last_step_share = forecast
+def overlapped(sites, p, rate, steps, forecasts, gain=0.0, momentum=0.0):
+    """`overlap` as in the docs, with each round's (a, b, c). `gain` is for control variates."""
     x, velocity = sites.start, 0
-    own = shifts = last_changes = np.zeros((len(p), *x.shape))
-    starts = [x] * len(p)
-    while True:
+    own = shifts = np.zeros((len(p), *x.shape))
+    starts, last_changes = [x] * len(p), 0
+    for a, b, c in forecasts:
         pairs = enumerate(zip(starts, shifts, strict=True))
         changes = np.array(
             [sites.descend(m, y, rate, steps, lambda _, s=s: s) - y for m, (y, s) in pairs]
         )
         # The next steps begin before this round's average, with what the sites know until then.
-        shifts, last_step = mean(p, own) - own, velocity
-        starts = x + own_share * changes + last_own_share * last_changes
-        starts += last_step_share * last_step
+        shifts, starts = mean(p, own) - own, x + a * changes + b * last_changes + c * velocity
         own = own + gain * (-changes / (rate * steps) - mean(p, own))
-        velocity, last_changes = momentum * velocity + mean(p, changes), changes
-        x = x + velocity
+        velocity = momentum * velocity + mean(p, changes)
+        x, last_changes = x + velocity, changes
         yield x

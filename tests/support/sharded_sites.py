@@ -321,6 +321,7 @@ def large(folder, address):
 SCENARIOS = {
     **dict.fromkeys(["local-sgd", "scaffold", "fedprox", "secure"], beside_ddp),
     "hsdp": training(Adam, "square"),
+    "overlapped": training(Site, "square"),
     "compressed": training(Site, "four"),
     "unusual": training(Unusual, "four"),
     "only_head": training(OnlyHead, "four"),

@@ -56,16 +56,13 @@ class Lead:
     ) -> None:
         """`sent` is the update from `model`, and becomes `start`. `last` is the lead before."""
         self.plan, self.start, self._layout = plan, sent, layout
-        weights, anchor = layout.parameter_vector(sent), layout.parameter_vector(model)
-        forecast, change = plan.forecast, weights - anchor
-        guess = torch.add(anchor, change, alpha=forecast.change, out=weights)
-        self._trail: Tensor | None = None
-        """All that the next forecast needs of this round."""
-        if forecast.last_step or forecast.last_change:
-            scaled = anchor * forecast.last_step
-            if last and last._trail is not None:
-                guess += last._trail.add_(scaled)
-            self._trail = change.mul_(forecast.last_change).sub_(scaled)
+        forecast, guess = plan.forecast, layout.parameter_vector(sent)
+        self._model: Tensor = layout.parameter_vector(model).clone()
+        self._change: Tensor = guess - self._model
+        torch.add(self._model, self._change, alpha=forecast.change, out=guess)
+        if last:  # It is used up, so its memory can be worked in.
+            guess.add_(last._change, alpha=forecast.last_change)
+            guess.sub_(last._model.sub_(self._model), alpha=forecast.last_step)
         if not layout.uniform:
             for slot, values in zip(layout.parameters, layout.split(guess), strict=True):
                 slot.view(sent).copy_(values)

@@ -167,7 +167,7 @@ class Period(BaseModel):
         """Unless fully corrected, local work stops paying sooner the less alike the sites are."""
         self.useful *= min(1.0, UNLIKE_SHARE + likeness(record))
 
-    def observe(self, record: RoundRecord) -> str | None:
+    def observe(self, record: RoundRecord, overlap: bool = False) -> str | None:
         self.taken += record.local_steps
         self.cancelling = self.cancelling + 1 if cancellation(record) > 2 else 0
         close = record.correction_strength == 1 and record.update_norm**2 > 9 * record.drift
@@ -183,12 +183,13 @@ class Period(BaseModel):
             return None
         # If H steps gain H/(1 + H/U), the gain per unit of time peaks at H = √(U·cost). Past four
         # times the cost there is under a quarter left to win, and drift keeps growing.
-        most = min(4 * self.cost, self.ceiling)
+        # Under `overlap`, steps up to the cost are free, and any more only delay the average.
+        most = min(self.cost if overlap else 4 * self.cost, self.ceiling)
         if self.together >= 3 and most > 1.5 * self.steps:
             self.useful *= 4
             steps = round(min(most, 2 * self.steps))
             return self._change(steps, "the corrected sites hardly drift apart")
-        best = min(most, math.sqrt(self.useful * self.cost))
+        best = most if overlap else min(most, math.sqrt(self.useful * self.cost))
         if 1 < best < 2 and self.steps <= 2:
             return None  # Rounding would make noise look like a factor of two.
         steps = max(1, round(best))
@@ -215,6 +216,7 @@ class Tuner(BaseModel):
     correction: Strength = Strength()
     outer: Stride = Stride()
     period: Period = Period()
+    last_strength: float = 0.0
     news: str | None = None
     """A decision made since the last round closed, which stands in for this round's."""
     reasons: dict[str, str] = {}
@@ -232,17 +234,19 @@ class Tuner(BaseModel):
         if settings.local_steps == "auto" and going_on:
             if record.round == 1 and (algorithm.tuned or algorithm.correction != "control"):
                 self.period.expect_drift(record)
-            changes["period"] = self.period.observe(record)
+            changes["period"] = self.period.observe(record, settings.overlap)
             longer = self.period.steps > 2 * record.local_steps
         if algorithm.tuned and record.round == 1:
             self.outer.begin(record)
         if algorithm.tuned and not self.news:
             # Gradients shrink along a round, so a short one's c_m would overcorrect a long one.
             measure_again = longer and not self.correction.strength
+            # Under `overlap`, a round's steps had the strength of the plan before.
+            measure_again |= settings.overlap and self.last_strength != record.correction_strength
             if algorithm.correction == "control" and going_on and not measure_again:
                 changes["correction"] = self.correction.observe(record, diverged)
             changes["outer"] = self.outer.observe(record, settings.rounds)
-        news, self.news = self.news, None
+        news, self.news, self.last_strength = self.news, None, record.correction_strength
         return "; ".join(filter(None, [news, self._decide(record.round, changes)])) or None
 
     def retreat(self, after_round: int) -> None:

@@ -30,7 +30,7 @@ from localsgd_server.learning.auto import MOMENTUM, Tuner, whitening_floor
 from localsgd_server.learning.combine import ReadableUpdates
 from localsgd_server.learning.controls import DELAYED_GAIN, ControlMean, sections_for
 from localsgd_server.learning.diagnostics import cosine, describe_round
-from localsgd_server.learning.forecast import choose_forecast
+from localsgd_server.learning.forecast import Forecaster
 from localsgd_server.learning.global_model import GlobalModel
 from localsgd_server.learning.guard import RECENT_ROUNDS, Guard, Limit, Standing
 from localsgd_server.learning.health import BlownUpError, Health, check_outer_step
@@ -76,6 +76,7 @@ class Memory(BaseModel):
     """Under `overlap`, what the last plan said of this round, whose steps have begun."""
     controls: ControlMean = ControlMean()
     tuner: Tuner = Tuner()
+    forecaster: Forecaster = Forecaster()
     guard: Guard = Guard()
     health: Health = Health()
 
@@ -96,7 +97,8 @@ class Learner:
         self._parts = parts
         self._aggregates = choose_aggregates(settings, parts.aggregate)
         self._variances = Variances(framings)
-        self._last_sample: Tensor | None = None
+        self._samples: dict[str, Tensor | None] = dict.fromkeys(["last_sample", "older_sample"])
+        """Of the last round's combined change, and under `overlap` of the one before."""
         self._model_length = cache(self.model.length)
 
     def begin(self, examples: Mapping[str, int], plain_rates: Sequence[float]) -> None:
@@ -106,13 +108,13 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """Return tensors and JSON values from which `restore` carries on bit for bit."""
-        return self.model.state() | {"memory": self.memory, "last_sample": self._last_sample}
+        return self.model.state() | {"memory": self.memory} | self._samples
 
     def restore(self, state: Mapping[str, Any], rollbacks: int) -> bool:
         """Carry on from `state`. Return whether the run has gone back since it was saved."""
         self.model.restore(state)
         self.memory = Memory.model_validate(state["memory"])
-        self._last_sample = state["last_sample"]
+        self._samples = {name: state.get(name) for name in self._samples}
         if went_back := rollbacks != self.memory.rollbacks:
             # The sites' control variates come from rounds that no longer count.
             self.memory.rollbacks, self.memory.controls = rollbacks, ControlMean(broken=True)
@@ -138,7 +140,7 @@ class Learner:
             "config": json.dumps(settings.config) if settings.config else "",
         }
         if settings.overlap:
-            forecast = choose_forecast(algorithm, own_outer=bool(self._parts.outer))
+            forecast = memory.forecaster.choose(algorithm, own_outer=bool(self._parts.outer))
             terms = terms | memory.promised | {"next": terms, "forecast": forecast}
         plan = self.plan = pb.Plan(
             **terms,
@@ -280,10 +282,10 @@ class Learner:
         applied = model.apply(combined, rate, sample or settings.local_steps == "auto")
         spread = combined.spread(applied.length_squared)
         record = describe_round(plan, updates, combined.shares, spread, applied, turnout, seconds)
-        if applied.sample is not None and self._last_sample is not None:
-            record.agreement = cosine(applied.sample, self._last_sample)
-        self._last_sample = applied.sample
+        record.agreement = self._agreement(applied.sample)
         record.advice = advise(record, settings)
+        if settings.overlap:
+            memory.forecaster.observe(record, updates)
         diverged = len(turnout.diverged)
         record.decision = memory.tuner.observe(record, diverged, settings, self.algorithm)
 
@@ -298,6 +300,16 @@ class Learner:
             raise BlownUpError("the weights have outgrown float16")
         self._count(updates)
         return record
+
+    def _agreement(self, sample: Tensor | None) -> float | None:
+        """Return the cosine between this change and the last one whose effect the sites had seen.
+
+        Under `overlap`, neighbouring rounds agree even while the model overshoots.
+        """
+        last, older = self._samples.values()
+        seen, older = (older, last) if self._settings.overlap else (last, None)
+        self._samples = {"last_sample": sample, "older_sample": older}
+        return None if sample is None or seen is None else cosine(sample, seen)
 
     def _weight(self, examples: int) -> float:
         return float(examples) if self._settings.weighting == "examples" else 1.0

@@ -17,6 +17,7 @@ from support.trainer_sites import (
     BOTH,
     RATE,
     Module,
+    Script,
     UnderLightning,
     UnderTrainer,
     rows,
@@ -66,6 +67,20 @@ def beside_bob(server, folder, site, **options):
     results([other])
 
 
+class InAPlainLoop(Script):
+    def __init__(self, folder, server, **options):
+        super().__init__(folder)
+        self.server, self.options = server, options | {"examples": len(self.data)}
+
+    def train(self):
+        model, optimizer = torch.nn.ModuleDict({"net": self.net}), self.make_optimizer()
+        with self.server.join("alice", model, optimizer, **self.options) as run:
+            for batch in run.batches(torch.utils.data.DataLoader(self.data, BATCH)):
+                optimizer.zero_grad()
+                self.loss(**batch).backward()
+                optimizer.step()
+
+
 def close_to(expected):
     return [pytest.approx(each, abs=1e-12) for each in expected]
 
@@ -97,6 +112,25 @@ def test_validation_and_checkpoints_in_mid_round_see_the_global_model(tmp_path, 
         round: {"eval_loss": pytest.approx(loss_of(models[round], site.held_out).item())}
         for round in (2, 4)
     }
+
+
+@pytest.mark.parametrize("kind", BOTH)
+@pytest.mark.parametrize("length", [{"local_steps": 4}, {"local_epochs": 1}], ids=str)
+def test_under_overlap_a_trainer_does_as_a_plain_loop_does(tmp_path, kind, length):
+    def train(folder, make, **options):
+        with ServerThread(folder, rounds=4, overlap=True, **length) as server:
+            shown = []
+            site = make(tmp_path, server, on_model=lambda _: shown.append(site.weights))
+            site.held_out = rows(4, 1)
+            beside_bob(server, tmp_path, site, **options)
+        return site, shown
+
+    plain, models = train(tmp_path / "plain", InAPlainLoop)
+    options = {"eval_strategy": "epoch"} if kind is UnderTrainer else {}
+    site, shown = train(tmp_path / "run", kind, **options)
+    assert shown == close_to(models) and site.batches == plain.batches
+    assert site.weights == shown[-1]
+    assert site.validated and all(each in [[1, 1], *shown] for each in site.validated)
 
 
 @pytest.mark.parametrize("kind", BOTH)

@@ -112,6 +112,7 @@ def validating_under(trainer, **options):
 SCENARIOS = {
     "fedprox": Rank.train,
     "scaffold": Rank.train,
+    "overlapped": Rank.train,
     "timed": lambda site, address: site.train(address, pause=0.01),
     "stopped": Rank.train,
     "restarted": restarted,

@@ -14,6 +14,8 @@ from harness import ROOT, ServerThread, in_thread, results, wait_for
 from support.federation import Learner, assert_same, reference, settings_for, take_part
 from support.site_processes import running, torchrun
 
+OVERLAPPED = settings_for("scaffold") | {"overlap": True}
+
 
 class Momentum(Learner):
     def make_optimizer(self):
@@ -46,6 +48,7 @@ def played(tmp_path_factory):
     scenarios = {
         "fedprox": settings_for("fedprox"),
         "scaffold": settings_for("scaffold"),
+        "overlapped": OVERLAPPED,
         "timed": alone | {"round_seconds": 0.1},
         "stopped": alone | {"local_steps": 10**9},
         "restarted": alone,
@@ -63,6 +66,14 @@ def played(tmp_path_factory):
         server.call(lambda view: view.coordinator.stop("enough"))
 
     return play(folder, scenarios, Momentum, stop)
+
+
+def test_ranks_step_ahead_as_one_process_does(played, tmp_path):
+    with ServerThread(tmp_path / "run", **OVERLAPPED) as server:
+        results(in_thread(take_part, server, Momentum(name)) for name in ("alice", "bob"))
+    for outcome in played[1]["overlapped"]:
+        assert_same(outcome["weights"], server.model())
+        assert outcome["calls"] == OVERLAPPED["rounds"] * OVERLAPPED["local_steps"]
 
 
 @pytest.mark.parametrize("algorithm", ["fedprox", "scaffold"])

@@ -34,6 +34,7 @@ TWINNED = {
     "batch_norm": settings_for("scaffold"),
     "overlap": settings_for("auto") | {"rounds": 5, "overlap": True, "private": ["first.*"]},
     "overlap_ddp": ALONE | {"overlap": True},
+    "overlapped": settings_for("auto") | {"overlap": True},
     "diverged": ALONE,
     "looking": SCORED,
     "restarted": SCORED,
