@@ -69,6 +69,15 @@ def test_a_lane_that_breaks_in_a_transfer_costs_a_reconnect(tmp_path, far, expec
         assert line.connections > 9
 
 
+def test_a_site_gets_new_lanes_from_a_restarted_coordinator(tmp_path, far, expected):
+    with ServerThread(tmp_path / "run", **SETTINGS) as server:
+        site = far_site(server, line := far(server), 9)
+        server.stop()
+        server.start()
+        assert torch.equal(final_model(server, [site.release()]), expected)
+        assert line.connections >= 18
+
+
 def test_only_a_streams_own_site_gets_its_lanes_and_each_only_once(tmp_path):
     def call(method, metadata, *frames):
         outboxes.append(outbox := queue.SimpleQueue())
