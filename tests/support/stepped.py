@@ -50,6 +50,9 @@ class Call:
         self.read, self.write = self.arrived.get, self.down.put
         self.handler = None
 
+    def invocation_metadata(self):
+        return ()
+
     async def abort(self, code, details):
         """The site learns only that the stream has ended."""
 
