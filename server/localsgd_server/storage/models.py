@@ -222,6 +222,15 @@ def adopt_card(history: History, init: Path | None) -> None:
                 history.put_document("model_card", card)
 
 
+def unprotected(init: Path, sites: Iterable[str]) -> list[str]:
+    """Return the sites whose data a model of ours may hold without privacy."""
+    with safe_open(init, "pt") as file:
+        metadata = file.metadata() or {}
+    if privacy := json.loads(metadata.get("localsgd.privacy", "{}")):
+        return [name for name, spent in privacy.items() if not spent]
+    return list(sites) if "localsgd.format" in metadata else []  # It does not name its sites.
+
+
 def initial_weights(path: Path, layout: Layout, private: Sequence[str]) -> Tensor:
     """Return the bytes of `layout`, filled from a file. It may leave out frozen tensors."""
     tensors, data = read_model(path), allocate(layout.nbytes)
