@@ -124,6 +124,24 @@ def test_whatever_makes_a_run_unlike_the_others_is_said(hub, compared):
     assert not runs["lr-1"]["caveats"]
 
 
+def test_a_score_at_another_task_does_not_win(hub, compared):
+    hub.play("target", [0.99], {"target": "easy"})
+    hub.play("task", [0.98], site_task="easy")
+    runs = compared()
+    assert list(runs) == ["lr-2", "lr-1", "target", "task"]
+    assert caveats(runs["task"]) == ["it was scored under another `site_task`"]
+
+
+def test_a_setting_that_had_no_effect_is_pointed_out(hub, compared):
+    hub.play("typo", [0.5, 0.7], {"config": {"lr": 0.1, "width": 8, "wdith": 16}})
+    assert "than lr-1, but exactly the same scores" in caveats(compared()["typo"])[0]
+
+
+def test_the_default_is_the_hub_of_the_other_commands(hub, compared, monkeypatch):
+    monkeypatch.chdir(hub.directory.parent)
+    assert list(compared(dir=None)) == list(compared("lr", dir=None)) == ["lr-2", "lr-1"]
+
+
 def test_a_logged_loss_is_never_set_against_a_held_out_one(hub, compared):
     hub.play("a", [3.0, 1.0, 2.0], metric="loss")
     hub.play("b", [2.0], metric="loss")

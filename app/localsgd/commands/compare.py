@@ -12,6 +12,8 @@ from localsgd_common.errors import SettingsError
 if TYPE_CHECKING:
     from localsgd_server.web.outcome import Source
 
+HUB = Path("hub")
+
 
 def compare(
     *runs: str,
@@ -26,9 +28,9 @@ def compare(
     Parameters
     ----------
     runs
-        Run folders. With --dir, names of the hub's runs or sweeps; default: all of them.
+        Run folders, or names of the hub's runs or sweeps. Default: all of the hub's.
     dir
-        A hub's folder, whether or not the hub is running.
+        A hub's folder, whether or not the hub is running. Default: hub, unless folders are given.
     metric
         What to rank by; train/NAME is what sites pass to `run.log`. Default: the one that most of
         the runs pick their best model by.
@@ -40,12 +42,13 @@ def compare(
         Print JSON instead of the table, with every setting.
     """
     from localsgd import comparison_view
+    from localsgd_server.storage.queue import is_hub
     from localsgd_server.web import comparison
 
     if csv and json:
         raise SettingsError("give --csv or --json, not both")
-    if not (runs or dir):
-        raise SettingsError("give run folders, or a hub's folder as --dir")
+    if not (dir or any(Path(run).is_dir() for run in runs)) and (is_hub(HUB) or not runs):
+        dir = HUB
     sources = _of_hub(dir, runs) if dir else _of_folders(runs)
     compared = comparison.compare(sources, metric)
     if plot:

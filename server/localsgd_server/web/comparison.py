@@ -14,13 +14,16 @@ from localsgd_server.web.view import HubView
 
 Value = TypeVar("Value", bound=Hashable)
 
+# Under another value of one of these, a metric of the same name measures something else.
+_DEFINE_THE_SCORE = ("site_task", "target", "task", "dictionary", "weighting")
+
 
 class Comparison(BaseModel):
     metric: str | None = Field(description="What ranks the runs; null if none has any metric.")
     mode: Literal["min", "max"]
     differing: list[str] = Field(description="The settings in which the runs differ.")
     runs: list[Outcome] = Field(
-        description="Best first. Those that other sites scored follow, then those with no score."
+        description="Best first. Those with other sites or tasks follow, then those with no score."
     )
 
 
@@ -50,7 +53,8 @@ def compare(sources: Iterable[Source], metric: str | None = None) -> Comparison:
         for reading in readings:
             reading.score(metric, sign)
             _mark_metric(reading.outcome, metric, sign)
-    outsiders = _mark_sites(runs)
+    outsiders = _mark_sites(runs) | _mark_tasks(runs)
+    _mark_twins(readings)
 
     def rank(run: Outcome) -> tuple[bool, bool, float]:
         value = score.value if (score := _ranked(run)) else None
@@ -109,6 +113,31 @@ def _mark_sites(runs: Sequence[Outcome]) -> set[str]:
         if resized := [s for s, count in run.examples.items() if usual_data.get(s, count) != count]:
             run.warn("other data", f"{some(resized)} had another number of examples")
     return outsiders
+
+
+def _mark_tasks(runs: Sequence[Outcome]) -> set[str]:
+    """Mark and return the runs whose scores mean something else than most."""
+    scored, outsiders = [run for run in runs if _ranked(run)], set()
+    for name in _DEFINE_THE_SCORE:
+        # Only a hub's runs have a `site_task`.
+        values = {run.name: str(run.settings[name]) for run in scored if name in run.settings}
+        usual = _usual(list(values.values()))
+        for run in scored:
+            if values.get(run.name, usual) != usual:
+                run.warn("other task", f"it was scored under another `{name}`")
+                outsiders.add(run.name)
+    return outsiders
+
+
+def _mark_twins(readings: Sequence[RunReading]) -> None:
+    """A setting that nothing reads, such as a misspelt `config` name, gives the same run again."""
+    first: dict[Hashable, Outcome] = {}
+    for reading in readings:
+        if (run := reading.outcome).state == "finished" and run.round and run.metrics:
+            twin = first.setdefault(reading.all_scores(), run)
+            if twin.settings != run.settings:
+                text = f"it has other settings than {twin.name}, but exactly the same scores"
+                run.warn("no effect", text)
 
 
 def _unlike(sites: Collection[str], usual: Collection[str]) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -132,6 +132,9 @@ class RunReading:
             if round in (best_round, scores[-1][1]):
                 outcome.final = Score(value=value, round=round, sites=sorted(sites))
                 outcome.best = outcome.final if round == best_round else outcome.best
+
+    def all_scores(self) -> Hashable:
+        return frozenset((metric, *scores) for metric, scores in self._scores.items())
 
     def _read(self, history: History, status: Status, expected: Collection[str]) -> None:
         outcome = self.outcome
