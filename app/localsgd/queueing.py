@@ -41,7 +41,7 @@ def submit(
         init_from: Begin with the final model of this run of the hub; NAME:best takes its best.
         evaluate: Only evaluate the model of `init` or `init_from`.
         sweep: Values for settings, or for `config.NAME`. Each combination is one run.
-        resume: Queue the earlier run `name` again, with `settings` changed.
+        resume: Queue the earlier run or sweep `name` again, with `settings` changed.
         settings: Any setting of `localsgd server` but those of the network.
     """
     fields = {

@@ -33,12 +33,14 @@ class Submission(BaseModel):
         description="Values for settings, or for `config.NAME`. Each combination is one run.",
     )
     resume: bool = Field(
-        default=False, description="Queue an earlier run again, with these settings changed."
+        default=False, description="Queue a run or a sweep again, with these settings changed."
     )
 
 
 class QueuedRun(BaseModel):
     """One run of a hub, before, during or after its turn."""
+
+    model_config = ConfigDict(frozen=True)
 
     name: str
     state: QueueState

@@ -15,6 +15,7 @@ from localsgd_protos.standby_pb2 import Notice, SiteState
 from localsgd_protos.training_pb2 import PROTOCOL_VERSION
 from localsgd_server.federation.invites import create_invite
 from localsgd_server.hub.hub import serve_hub
+from support.invited_sites import NAMES, train
 
 
 class _Hub:
@@ -88,6 +89,12 @@ class HubProcess(_Hub):
     def stop(self, number=KILL):
         self.process.send_signal(number)
         return self.process.wait(PATIENCE)
+
+
+def start(hub, run, names=NAMES, work=train):
+    """Start these sites in threads, once it is this run's turn."""
+    hub.wait(run, "running")
+    return [in_thread(work, hub.invites[name]) for name in names]
 
 
 class Standing:

@@ -1,5 +1,6 @@
 """`localsgd submit`."""
 
+import re
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -56,7 +57,7 @@ def submit(
     sweep
         As in local_steps=5,20 or config.lr=0.1,0.01. Each combination of values is one run.
     resume
-        Queue the earlier run NAME again: one that failed, was cancelled, or gets more --rounds.
+        Queue the run or sweep NAME again: what failed, was cancelled, or gets more --rounds.
     wait
         Follow it until it is over. Exits with 1 unless it finishes.
     """
@@ -93,6 +94,8 @@ def _read_sweep(flags: list[str]) -> dict[str, list[Any]]:
         values = read_value(f"[{text}]")
         if not isinstance(values, list):
             values = [read_value(each.strip()) for each in text.split(",")]
+            if any(isinstance(v, str) and re.search(r"""^$|^["'[{]""", v) for v in values):
+                raise SettingsError(f"cannot tell the values of {flag!r} apart; quote all its text")
         key = key if key.startswith("config.") else key.replace("-", "_")
         sweep.setdefault(key, []).extend(values)
     return sweep

@@ -4,12 +4,13 @@ The coordinator and the `invite` and `revoke` commands share it, and any of them
 """
 
 import hashlib
+import os
 import secrets
 import socket
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,6 +55,7 @@ class AccessFolder:
         self.identity_file = self.path / "coordinator.pem"
         self.token_file = self.path / "token"
         self._address_file = self.path / "address"
+        self._heir_file = self.path / "hub"
         with self._storage():
             # A parent would not get the mode, and this one will hold the weights.
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -110,6 +112,20 @@ class AccessFolder:
             write_private(self.identity_file, other.identity_file.read_bytes())
             write_private(self.path / "authority.pem", self.authority().encode())
             other._database.backup(self._database)
+
+    def name_heir(self, directory: Path) -> None:
+        """Remember the hub that has taken these invites over. A read-only copy need not."""
+        with suppress(OSError):
+            write_private(self._heir_file, os.fsencode(directory.resolve()))
+
+    def heir(self) -> Path | None:
+        """Return that hub, if it is still there."""
+        with suppress(FileNotFoundError):
+            hub = Path(os.fsdecode(self._heir_file.read_bytes()))
+            theirs, ours = hub / FOLDER_NAME / self.identity_file.name, self.identity_file
+            if theirs.read_bytes() == ours.read_bytes() and not theirs.samefile(ours):
+                return hub
+        return None
 
     def has_invited(self) -> bool:
         """Whether it has ever made an invite."""

@@ -51,7 +51,7 @@ def create_invite(
         if out is not None:
             invite.save(out)
     if replaced:
-        _record(directory, "revoked", name, "its invite was replaced")
+        _revoked(directory, name, "its invite was replaced")
     _record(directory, "invited", name, f"invited to {invite.address}")
     return invite
 
@@ -65,6 +65,7 @@ def take_over_invites(directory: Path, source: Path) -> None:
             ours.take_over(theirs)
         elif ours.authority() != theirs.authority():
             raise AccessError(f"{directory} has invites of its own, which would stop working")
+        theirs.name_heir(directory)
 
 
 def was_made_by(directory: Path, invite: Invite) -> bool:
@@ -85,7 +86,16 @@ def revoke_invite(directory: Path, name: str) -> None:
             nearest = difflib.get_close_matches(name, folder.invited(), 1)
             hint = f"; did you mean {nearest[0]}?" if nearest else ""
             raise AccessError(f"{name} has no valid invite in {directory}/{hint}")
-    _record(directory, "revoked", name, "its invite was revoked")
+    _revoked(directory, name, "its invite was revoked")
+
+
+def _revoked(directory: Path, name: str, message: str) -> None:
+    """The same invite may work at a hub that took it over, and must end there too."""
+    with closing(AccessFolder(directory)) as folder:
+        if heir := folder.heir():
+            with closing(AccessFolder(heir)) as hub, hub.change():
+                hub.revoke(name)
+    _record(directory, "revoked", name, message)
 
 
 def _record(directory: Path, kind: EventKind, name: str, message: str) -> None:

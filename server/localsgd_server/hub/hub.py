@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import logging
+import tempfile
 import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
@@ -14,16 +15,17 @@ from localsgd_common.hub import Activity, QueuedRun, StandingSite, Submission
 from localsgd_common.limits import MAX_REASON
 from localsgd_common.settings import Settings, check_names, parse_settings
 from localsgd_common.settings.fields import NetworkSettings
+from localsgd_common.status import Status
 from localsgd_protos import training_pb2 as pb
 from localsgd_protos.standby_pb2 import SiteState
 from localsgd_server.federation.federation import NO_SUCH_RUN, Federation
 from localsgd_server.federation.hosted import HostedRun, Placement, open_run
-from localsgd_server.hub import submissions
-from localsgd_server.hub.outlook import dead_end
+from localsgd_server.hub import resuming, submissions
+from localsgd_server.hub.outlook import dead_end, gaps
 from localsgd_server.run.phases import Phase
 from localsgd_server.run.round import some
 from localsgd_server.run.status import LiveRun
-from localsgd_server.storage import history
+from localsgd_server.storage.given import FILES
 from localsgd_server.storage.lock import lock_folder
 from localsgd_server.storage.queue import Queue, run_folder
 from localsgd_server.web.serve import serve_hub_http
@@ -31,6 +33,7 @@ from localsgd_server.web.serve import serve_hub_http
 logger = logging.getLogger("localsgd.server")
 
 POLL_SECONDS = 0.1
+RETRY_SECONDS = 5.0
 GIVE_WAY_SECONDS = 10.0
 """How long a run that has not begun waits for an offline site, if a later run could begin."""
 
@@ -38,11 +41,12 @@ GIVE_WAY_SECONDS = 10.0
 class Hub:
     """Get one from `serve_hub`, and call `work`. It is also the HTTP front's `HubView`."""
 
-    def __init__(self, queue: Queue, settings: Settings) -> None:
+    def __init__(self, queue: Queue, aside: Queue, settings: Settings) -> None:
+        """`aside` is a second connection, for threads: no round should wait for the queue."""
         self.directory = queue.directory
         self.federation = Federation(self.directory, settings, self._look_up)
         self.address = self.url = ""
-        self._queue, self._insecure = queue, settings.insecure
+        self._queue, self._aside, self._insecure = queue, aside, settings.insecure
 
     def runs(self) -> list[QueuedRun]:
         return self._queue.runs()
@@ -61,9 +65,7 @@ class Hub:
         return submissions.cancel(self._queue, name)
 
     def folder(self, name: str) -> Path | None:
-        run = self._queue.find(name)
-        folder = run_folder(self.directory, run.name) if run and run.name == name else None
-        return folder if folder and (folder / history.FILE_NAME).exists() else None
+        return self._queue.folder(name)
 
     def live(self) -> LiveRun | None:
         return self.federation.run.view if self.federation.run else None
@@ -76,9 +78,9 @@ class Hub:
                     await self._take_turn(run, stop)
                     gc.collect()  # A run's parts refer to each other, and hold whole models.
                     continue
-            except StorageError as error:  # The queue itself, as on a full disk.
+            except StorageError as error:  # The hub's own disk, which is no run's fault.
                 logger.error("%s; trying again", error)
-                await _pause(stop, 5)
+                await _pause(stop, RETRY_SECONDS)
             await _pause(stop, POLL_SECONDS)
 
     def _next(self) -> QueuedRun | None:
@@ -90,7 +92,11 @@ class Hub:
         """The runs that are not over, but for those that need another's model first."""
         pending = self._queue.pending()
         names = {run.name for run in pending}
-        return [run for run in pending if (run.init_from or "").partition(":")[0] not in names]
+        return [
+            run
+            for run in pending
+            if run.state == "running" or (run.init_from or "").partition(":")[0] not in names
+        ]
 
     def _offline(self, run: QueuedRun, joined: list[str] | None = None) -> set[str]:
         """Return the sites that are not there, if the run cannot begin without them."""
@@ -112,25 +118,46 @@ class Hub:
         try:
             placement = Placement(run.run_id, _turn(run), frozenset(run.sites), run.site_task)
             folder = run_folder(self.directory, run.name)
-            with open_run(folder, self._given(run, folder), placement=placement) as hosted:
+            with open_run(folder, self._given(run), placement=placement) as hosted:
                 async with self.federation.hosting(hosted):
                     hosted.begin()
                     await self._drive(run, hosted, stop)
         except Exception as error:
-            # Whatever is wrong with one run, the next may be sound.
-            ending = {"reason": str(error) or type(error).__name__, "ended_at": time.time()}
-            if self._queue.update(run, "running", state="failed", **ending):
-                is_bug = not isinstance(error, Error)
-                logger.error("%s: failed: %s", run.name, error, exc_info=is_bug)
-            else:
-                logger.info("%s: cancelled", run.name)
+            self._fail(run, error)
+        else:
+            if hosted.ending:
+                self._finish(run, hosted, hosted.ending)
+            elif not stop.is_set():
+                self._queue.update(run, "running", state="queued")
         self.federation.standby.announce()
 
-    def _given(self, run: QueuedRun, folder: Path) -> dict[str, Any]:
+    def _fail(self, run: QueuedRun, error: Exception) -> None:
+        """Whatever is wrong with one run, the next may be sound; but a full disk would fail all."""
+        if isinstance(error, StorageError) and (problem := _disk_problem(self.directory / "runs")):
+            self._queue.update(run, "running", reason=problem)
+            raise StorageError(problem)
+        reason = str(error) or type(error).__name__
+        if self._queue.update(run, "running", state="failed", reason=reason, ended_at=time.time()):
+            is_bug = not isinstance(error, Error)
+            logger.error("%s: failed: %s", run.name, error, exc_info=error if is_bug else None)
+        else:
+            logger.info("%s: cancelled", run.name)
+
+    def _finish(self, run: QueuedRun, hosted: HostedRun, ending: pb.End) -> None:
+        remarks = gaps(hosted.view.coordinator, run.sites)
+        end = _progress(hosted.status) | {
+            "reason": "; ".join([ending.reason, *remarks]),
+            "incomplete": ending.incomplete or bool(remarks),
+            "ended_at": time.time(),
+        }
+        # A cancel that came this late stopped nothing.
+        self._queue.update(run, "running", "cancelled", state="finished", **end)
+
+    def _given(self, run: QueuedRun) -> dict[str, Any]:
         given = submissions.settings_of(self.directory, run)
-        with suppress(StorageError), closing(history.History(folder)) as stored:
-            if stored.document("layout"):  # It needs its files no more, and the hub may have moved.
-                return {key: value for key, value in given.items() if key not in submissions.FILES}
+        if resuming.has_begun(self.directory, run):
+            # It needs its files no more, and the hub may have moved.
+            return {key: value for key, value in given.items() if key not in FILES}
         if run.init_from:
             earlier = self._queue.find(run.init_from.partition(":")[0])
             if not (earlier and earlier.state == "finished" and given["init"].exists()):
@@ -152,20 +179,7 @@ class Hub:
                 raise RunFailedError(verdict)
         finally:
             await self.federation.see_off(hosted)
-            self._store_progress(run, hosted)
-        if ending := hosted.ending:
-            best_round = hosted.status.best_round
-            end = {
-                "incomplete": ending.incomplete,
-                "best_round": best_round,
-                "ended_at": time.time(),
-            }
-            # It was too late to cancel.
-            self._queue.update(
-                run, "running", "cancelled", state="finished", reason=ending.reason, **end
-            )
-        elif not stop.is_set():
-            self._queue.update(run, "running", state="queued")
+            await self._store_progress(run, hosted)
 
     async def _watch(
         self, run: QueuedRun, hosted: HostedRun, training: asyncio.Task[bool], stop: asyncio.Event
@@ -174,14 +188,15 @@ class Hub:
         coordinator, opened_at, stored_at = hosted.view.coordinator, time.monotonic(), 0.0
         while not (stop.is_set() or training.done()):
             await asyncio.wait([training], timeout=POLL_SECONDS)
-            now = self._queue.find(run.name)
-            if now is None or (now.state, now.position) != ("running", run.position):
-                return "it was cancelled"
+            with suppress(StorageError):  # A queue that is locked or lost must not fail the run.
+                now = await asyncio.to_thread(self._aside.find, run.name)
+                if now is None or (now.state, now.position) != ("running", run.position):
+                    return "it was cancelled"
             if reason := dead_end(coordinator, run.sites, self._out(run, hosted)):
                 return "; ".join(filter(None, [reason, hosted.last_refusal()]))
             if time.monotonic() > stored_at + 1:
+                await self._store_progress(run, hosted)
                 stored_at = time.monotonic()
-                self._store_progress(run, hosted)
                 if stored_at > opened_at + GIVE_WAY_SECONDS and self._gives_way(run, hosted):
                     break
         return None
@@ -200,12 +215,12 @@ class Hub:
             hosted.note("control", None, f"gives way to a later run, while {some(absent)} is away")
         return bool(ready)
 
-    def _store_progress(self, run: QueuedRun, hosted: HostedRun) -> None:
-        status = hosted.view.status()
-        shown = status.model_dump(include={"round", "rounds", "metric", "metrics"})
+    async def _store_progress(self, run: QueuedRun, hosted: HostedRun) -> None:
+        shown, reason = _progress(hosted.view.status()), self._reason(run, hosted)
+        update = self._aside.update
         with suppress(StorageError):  # A full disk pauses the run, and must not fail it.
-            self._queue.update(run, "running", reason=self._reason(run, hosted), **shown)
-            self._queue.update(run, "cancelled", **shown)
+            if not await asyncio.to_thread(update, run, "running", reason=reason, **shown):
+                await asyncio.to_thread(update, run, "cancelled", **shown)
 
     def _reason(self, run: QueuedRun, hosted: HostedRun) -> str:
         """What holds the run up, if anything does."""
@@ -231,6 +246,21 @@ class Hub:
 
 def _turn(run: QueuedRun) -> str:
     return f"{run.run_id}-{run.turns}"
+
+
+def _progress(status: Status) -> dict[str, Any]:
+    return status.model_dump(include={"round", "rounds", "best_round", "metric", "metrics"})
+
+
+def _disk_problem(folder: Path) -> str | None:
+    """Return why the folder has no room for even a small run, if so."""
+    try:
+        folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            file.write(bytes(1 << 20))
+    except OSError as error:
+        return f"cannot write in {folder}: {error.strerror}"
+    return None
 
 
 def _describe(name: str, state: SiteState | None) -> StandingSite:
@@ -261,7 +291,7 @@ async def serve_hub(directory: Path, given: Mapping[str, Any]) -> AsyncIterator[
     async with AsyncExitStack() as stack:
         queue = stack.enter_context(closing(Queue(directory, create=True)))
         stack.callback(lock_folder(directory).release)
-        hub = Hub(queue, settings)
+        hub = Hub(queue, stack.enter_context(closing(Queue(directory))), settings)
         port = stack.enter_context(closing(hub.federation.port))
         hub.url = await stack.enter_async_context(serve_hub_http(hub, settings, port.http_token))
         hub.address = await stack.enter_async_context(hub.federation.listening())

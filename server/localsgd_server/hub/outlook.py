@@ -1,9 +1,10 @@
-"""Whether a hub's open run can still finish. One that cannot must not hold up the queue."""
+"""Whether a hub's open run can still finish, and what it lacks once it has."""
 
 from collections.abc import Collection, Mapping
 
 from localsgd_server.run.coordinator import Coordinator
 from localsgd_server.run.phases import Phase
+from localsgd_server.run.round import some
 
 
 def dead_end(
@@ -14,7 +15,9 @@ def dead_end(
     if pause and pause.blew_up:
         return pause.reason
     gone = out.keys() - set(machine.roster.connected())
-    if not gone or machine.ending or not machine.stalled or machine.out_of_budget:
+    if not gone or machine.ending or not machine.stalled:
+        return None
+    if machine.out_of_budget and coordinator.committed:  # It ends by itself, with that model.
         return None
     needed = machine.needed if machine.phase is Phase.GATHERING else machine.quorum
     able = set(machine.asked if machine.is_summing else sites) - gone | machine.answered
@@ -22,3 +25,16 @@ def dead_end(
         return None
     reasons = [f"{name} {out[name]}" for name in sorted(gone)[:5]]
     return "; ".join([f"it cannot go on without {'them' if reasons[1:] else min(gone)}", *reasons])
+
+
+def gaps(coordinator: Coordinator, sites: Collection[str]) -> list[str]:
+    """Return what a finished run's own account leaves out, since it knows only who joined."""
+    joined, scores = coordinator.machine.roster.sites, coordinator.results.scoreboard.latest
+    remarks = []
+    if absent := set(sites).difference(joined):
+        remarks.append(f"without {some(absent)} throughout")
+    if not coordinator.settings.rounds and (
+        silent := set(joined).difference(scores.clients if scores else ())
+    ):
+        remarks.append(f"no score from {some(silent)}")
+    return remarks

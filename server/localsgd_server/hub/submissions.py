@@ -7,6 +7,7 @@ import math
 import secrets
 import shutil
 import time
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
@@ -17,14 +18,13 @@ from localsgd_common.files import replacing
 from localsgd_common.hub import QueuedRun, Submission
 from localsgd_common.invite import check_name
 from localsgd_common.limits import MAX_SWEEP_RUNS, PLAIN_NAME, PLAIN_NAME_RULE
-from localsgd_common.settings.fields import Lifetime, NetworkSettings, Settings, lifetime
+from localsgd_common.settings.fields import NetworkSettings, Settings
 from localsgd_common.settings.sources import check_names, parse_fields
 from localsgd_server.federation.access_folder import AccessFolder
-from localsgd_server.storage.given import ROUND_LENGTHS, check_given, complete
+from localsgd_server.hub import resuming
+from localsgd_server.storage.given import FILES, ROUND_LENGTHS, check_given, complete
 from localsgd_server.storage.queue import Queue, run_folder
 
-FILES = ("init", "dictionary")
-"""The settings that name a file. The queue holds each as the path of a copy, within the hub."""
 # A standing site whose command has crashed starts it again, and says so when it gives up.
 GRACE_SECONDS = 60.0
 # Without these an earlier run's weights would belong to another model.
@@ -43,7 +43,7 @@ def submit(queue: Queue, submission: Submission, files_in: Path | None = None) -
     ]
     with queue.transaction():
         if submission.resume:
-            runs = [_resumed(queue, submission, points[0][1])]
+            runs = _resumed(queue, submission, points[0][1])
         else:
             runs = list(_new_runs(queue, submission, points))
         for run in runs:
@@ -79,9 +79,13 @@ def settings_of(directory: Path, run: QueuedRun) -> dict[str, Any]:
     defaults = {"clients": len(run.sites), "grace": GRACE_SECONDS}
     files = {key: directory / str(path) for key in FILES if (path := run.settings.get(key))}
     if run.init_from:
-        name, _, which = run.init_from.partition(":")
-        files["init"] = run_folder(directory, name) / f"{which or 'model'}.safetensors"
+        files["init"] = _model_file(directory, run.init_from)
     return defaults | run.settings | files
+
+
+def _model_file(directory: Path, init_from: str) -> Path:
+    name, _, which = init_from.partition(":")
+    return run_folder(directory, name) / f"{which or 'model'}.safetensors"
 
 
 def _check_plain(name: str, what: str) -> None:
@@ -92,15 +96,12 @@ def _check_plain(name: str, what: str) -> None:
 def _points(submission: Submission) -> Iterator[tuple[dict[str, Any], dict[str, Any]]]:
     """Yield the swept values and the settings of each run, in the form in which they are stored."""
     sweep = submission.sweep
-    for key, values in sweep.items():
-        if key not in Settings.model_fields and not key.startswith("config."):
-            raise SettingsError(f"`{key}` is no setting; a value of `config` is `config.{key}`")
-        if not values:
-            raise SettingsError(f"the sweep has no values for `{key}`")
-    if (count := math.prod(map(len, sweep.values()))) > MAX_SWEEP_RUNS:
-        raise SettingsError(f"the sweep has {count:,} runs, and the limit is {MAX_SWEEP_RUNS:,}")
     check_names(submission.settings)
     config = parse_fields({"config": submission.settings.get("config", {})}).config
+    for key, values in sweep.items():
+        _check_swept(key, values, sweep | submission.settings, config)
+    if (count := math.prod(map(len, sweep.values()))) > MAX_SWEEP_RUNS:
+        raise SettingsError(f"the sweep has {count:,} runs, and the limit is {MAX_SWEEP_RUNS:,}")
     for point in itertools.product(*sweep.values()):
         varied = dict(zip(sweep, point, strict=True))
         given: dict[str, Any] = dict(submission.settings)
@@ -112,6 +113,26 @@ def _points(submission: Submission) -> Iterator[tuple[dict[str, Any], dict[str, 
         if own := sorted(given.keys() & NetworkSettings.model_fields):
             raise SettingsError(f"`{own[0]}` is the hub's own setting; give it to `localsgd hub`")
         yield varied, parse_fields(given).model_dump(mode="json", include=set(given))
+
+
+def _check_swept(
+    key: str, values: list[Any], given: Mapping[str, Any], config: Mapping[str, Any]
+) -> None:
+    """Refuse a sweep whose runs would only seem to differ."""
+    group, _, name = key.partition(".")
+    if group == "config" and not name:
+        raise SettingsError("a sweep takes the values of `config` one by one, as `config.NAME`")
+    if group != "config" and key not in Settings.model_fields:
+        raise SettingsError(f"`{key}` is no setting; a value of `config` is `config.{key}`")
+    if "." in name and isinstance(config.get(table := name.partition(".")[0]), dict):
+        raise SettingsError(f"a sweep cannot reach into a table; give it all of `config.{table}`")
+    if key == "local_steps" and (other := sorted(filter(given.get, ROUND_LENGTHS - {key}))):
+        raise SettingsError(f"`local_steps` has no effect while `{other[0]}` sets H")
+    if not values:
+        raise SettingsError(f"the sweep has no values for `{key}`")
+    [(value, count)] = Counter(map(repr, values)).most_common(1)
+    if count > 1:
+        raise SettingsError(f"the sweep has {value[:100]} for `{key}` more than once")
 
 
 def _with_copies(
@@ -155,8 +176,11 @@ def _new_runs(
             )
         if submission.evaluate and settings.setdefault("rounds", 0):
             raise SettingsError("a run that only evaluates takes no `rounds`")
-        if submission.init_from and settings.get("init"):
-            raise SettingsError("give `init` or `init_from`, not both")
+        if submission.evaluate and inherited.get("private") and "private" not in settings:
+            raise SettingsError(
+                f"the model of {submission.init_from} lacks its `private` tensors, so sites would "
+                "score untrained ones; if their scripts load their own, give `private` here too"
+            )
         run = QueuedRun(
             name=own,
             state="queued",
@@ -175,11 +199,12 @@ def _new_runs(
 
 def _sites(directory: Path, named: list[str]) -> list[str]:
     with closing(AccessFolder(directory)) as access:
-        invited = access.invited()
+        invited, has_invited = access.invited(), access.has_invited()
     for name in named:
         check_name(name)
-        if invited and name not in invited:  # A hub with `insecure` has no invites.
-            raise SettingsError(f"{name} has no valid invite; those who do: {', '.join(invited)}")
+        if has_invited and name not in invited:  # A hub with `insecure` has no invites.
+            others = ", ".join(invited) or "nobody"
+            raise SettingsError(f"{name} has no valid invite; those who do: {others}")
     if not (named or invited):
         raise SettingsError(f"nobody is invited; `localsgd invite NAME --dir {directory}` first")
     return sorted(set(named or invited))
@@ -194,39 +219,48 @@ def _inherited(queue: Queue, submission: Submission) -> dict[str, Any]:
         raise SettingsError("`init_from` takes one run's NAME, or NAME:best")
     if earlier.state in ("failed", "cancelled"):
         raise SettingsError(f"{name} did not finish; `localsgd export` gives its last model")
+    if (
+        earlier.is_over
+        and not (file := _model_file(queue.directory, submission.init_from)).exists()
+    ):
+        raise SettingsError(f"{name} has left no {file.name}")
     return {key: earlier.settings[key] for key in _INHERITED if key in earlier.settings}
 
 
-def _resumed(queue: Queue, submission: Submission, changes: Mapping[str, Any]) -> QueuedRun:
-    run = select(queue, submission.name)[0]
-    if run.name != submission.name or submission.sweep:
-        raise SettingsError("`resume` takes one run, and no sweep")
-    if submission.model_dump(
-        include={"site_task", "init_from", "evaluate", "sites"}, exclude_defaults=True
-    ):
-        raise SettingsError("a run that is resumed keeps its sites, its task and its first model")
+def _resumed(queue: Queue, submission: Submission, changes: Mapping[str, Any]) -> list[QueuedRun]:
+    """Of a sweep, take those that failed or were cancelled, or all if there are none."""
+    named, directory = select(queue, submission.name), queue.directory
+    if submission.model_dump(exclude={"name", "settings", "resume"}, exclude_defaults=True):
+        raise SettingsError("`resume` changes only settings: no sweep, sites, task or first model")
+    chosen = [run for run in named if run.state in ("failed", "cancelled")] or named
+    first = queue.next_position()
+    runs = [_changed(directory, run, changes, first + i) for i, run in enumerate(chosen)]
+    for run in runs:
+        resuming.let_go_on(directory, run, changes)
+    return runs
+
+
+def _changed(
+    directory: Path, run: QueuedRun, changes: Mapping[str, Any], position: int
+) -> QueuedRun:
     if not run.is_over:
         raise SettingsError(f"{run.name} is {run.state} already")
-    before = complete(settings_of(queue.directory, run)).model_dump(mode="json") | run.settings
-    for key, value in changes.items():
-        if run.round and lifetime(key) is Lifetime.FIXED and value != before[key]:
-            raise SettingsError(f"`{key}` cannot change during a run; submit a new one")
-    if run.state == "finished" and changes.get("rounds", before["rounds"]) <= run.round:
-        raise SettingsError(f"{run.name} has done {run.round} rounds; raise `rounds` to extend it")
+    resuming.check_changes(directory, run, changes)
     replaced = ROUND_LENGTHS if ROUND_LENGTHS & changes.keys() else ()
     settings = {k: v for k, v in run.settings.items() if k not in replaced} | dict(changes)
     if "config" in changes:
-        settings["config"] = before["config"] | changes["config"]
-    now = complete(settings_of(queue.directory, run.model_copy(update={"settings": settings})))
+        settings["config"] = run.settings.get("config", {}) | changes["config"]
+    now = complete(settings_of(directory, run.model_copy(update={"settings": settings})))
     again = {
         "state": "queued",
         "reason": "",
         "ended_at": None,
-        "position": queue.next_position(),
+        "incomplete": False,
+        "position": position,
         "settings": settings,
         "varied": {key: _value(now, key) for key in run.varied},
     }
-    return _checked(queue.directory, run.model_copy(update=again))
+    return _checked(directory, run.model_copy(update=again))
 
 
 def _value(settings: Settings, key: str) -> Any:
@@ -239,6 +273,8 @@ def _checked(directory: Path, run: QueuedRun) -> QueuedRun:
     """Refuse now what would fail when its turn came, perhaps hours later."""
     given = settings_of(directory, run)
     try:
+        if run.init_from and run.settings.get("init"):
+            raise SettingsError("give `init` or `init_from`, not both")
         check_given(settings := complete(given), given)
         if settings.clients > len(run.sites):
             raise SettingsError(

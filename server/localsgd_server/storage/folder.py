@@ -16,12 +16,10 @@ from localsgd_common.settings.fields import Lifetime, lifetime
 from localsgd_common.settings.sources import parse_fields
 from localsgd_server.storage import models
 from localsgd_server.storage.checkpoints import Checkpoints
-from localsgd_server.storage.given import ROUND_LENGTHS, check_given, complete
+from localsgd_server.storage.given import DECIDE_THE_STOP, ROUND_LENGTHS, check_given, complete
 from localsgd_server.storage.history import History
 from localsgd_server.storage.lock import lock_folder
 from localsgd_server.storage.queue import is_hub
-
-_DECIDE_THE_STOP = {"patience", "stop_at", "metric", "metric_mode"}
 
 
 class Ending(BaseModel):
@@ -107,7 +105,7 @@ class RunFolder:
         self._require_same_parts()
         ending, pause, done = self.progress.ending, self.progress.pause, self.history.last_round()
         if ending and self.history.document("layout"):
-            longer = self.settings.rounds != ending.rounds or _DECIDE_THE_STOP & set(self.changed)
+            longer = self.settings.rounds != ending.rounds or DECIDE_THE_STOP & set(self.changed)
             if not (longer and self.settings.rounds > done):
                 own = {k: v for k, v in self.settings if lifetime(k) is Lifetime.PER_START}
                 self.settings = parse_settings(self._read("settings") | own)

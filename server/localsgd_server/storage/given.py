@@ -10,6 +10,9 @@ from localsgd_common.settings.compatibility import check_compatible
 from localsgd_common.settings.fields import NoCodeSettings
 
 ROUND_LENGTHS = frozenset({"local_steps", "local_epochs", "round_seconds"})
+DECIDE_THE_STOP = frozenset({"patience", "stop_at", "metric", "metric_mode"})
+FILES = ("init", "dictionary")
+"""The settings that name a file. A hub's queue holds each as the path of a copy within the hub."""
 
 
 def complete(given: Mapping[str, Any]) -> Settings:

@@ -37,11 +37,20 @@ def run_folder(directory: Path, name: str) -> Path:
     return directory / "runs" / name
 
 
+def hub_of(folder: Path) -> Path | None:
+    """Return the hub in which a run's folder lies, if any."""
+    folder = folder.resolve()
+    hub = folder.parent.parent
+    return hub if is_hub(hub) and run_folder(hub, folder.name) == folder else None
+
+
 class Queue:
     """One connection. Names that differ only in case are the same, as on some file systems."""
 
     def __init__(self, directory: Path, *, create: bool = False) -> None:
         self.directory = directory
+        self._parsed: dict[str, tuple[str, QueuedRun]] = {}
+        """Each run as it was last read. A dashboard lists them all, beside a run that trains."""
         if (directory / history.FILE_NAME).exists():
             raise StorageError(
                 f"{directory} is the folder of one run; a hub can take over its invites with "
@@ -52,7 +61,9 @@ class Queue:
         with self._storage():
             directory.mkdir(mode=0o700, parents=True, exist_ok=True)
             # The rollback journal, unlike the log, lets a read-only copy be read.
-            self._database = sqlite3.connect(directory / FILE_NAME, 30, isolation_level=None)
+            self._database = sqlite3.connect(
+                directory / FILE_NAME, 30, isolation_level=None, check_same_thread=False
+            )
             (version,) = self._database.execute("PRAGMA user_version").fetchone()
             if version > FORMAT_VERSION:
                 raise StorageError(f"{directory} was written by a newer localsgd; upgrade it")
@@ -74,6 +85,12 @@ class Queue:
 
     def find_by_id(self, run_id: str) -> QueuedRun | None:
         return next(iter(self._select("run_id = ?", run_id)), None)
+
+    def folder(self, name: str) -> Path | None:
+        """Return the folder of a run that has begun, or None for any other name."""
+        run = self.find(name)
+        folder = run_folder(self.directory, run.name) if run and run.name == name else None
+        return folder if folder and (folder / history.FILE_NAME).exists() else None
 
     def next_position(self) -> int:
         with self._storage():
@@ -105,10 +122,13 @@ class Queue:
                 yield
 
     def _select(self, condition: str, *values: str) -> list[QueuedRun]:
-        query = f"SELECT json FROM runs WHERE {condition} ORDER BY position"
+        query = f"SELECT name, json FROM runs WHERE {condition} ORDER BY position"
         with self._storage():
             rows = self._database.execute(query, values).fetchall()
-            return [QueuedRun.model_validate_json(text) for (text,) in rows]
+        for name, text in rows:
+            if name not in self._parsed or self._parsed[name][0] != text:
+                self._parsed[name] = text, QueuedRun.model_validate_json(text)
+        return [self._parsed[name][1] for name, _ in rows]
 
     @contextmanager
     def _storage(self) -> Iterator[None]:

@@ -9,6 +9,7 @@ from localsgd_common.status import Event
 from localsgd_server.storage import models
 from localsgd_server.storage.folder import RunFolder
 from localsgd_server.storage.history import History
+from localsgd_server.storage.queue import Queue, hub_of
 from localsgd_server.storage.recorder import STORAGE_ERRORS
 from localsgd_server.storage.stored_status import is_running
 
@@ -31,6 +32,18 @@ def roll_back(directory: Path, at_most: int) -> tuple[int, int]:
                 message = f"the operator took the run back from round {before} to round {round}"
                 event = Event(time=time.time(), kind="rollback", client=None, message=message)
                 folder.history.add_event(event)
+                _tell_hub(directory, round, message)
             return before, round
     except STORAGE_ERRORS as error:
         raise StorageError(f"cannot take the run in {directory} back: {error}") from error
+
+
+def _tell_hub(directory: Path, round: int, reason: str) -> None:
+    """A hub's run that had finished no longer has, and is as one that was cancelled."""
+    if hub := hub_of(directory):
+        with closing(Queue(hub)) as queue:
+            if run := queue.find(directory.resolve().name):
+                queue.update(
+                    run, run.state, state="cancelled" if run.is_over else run.state, reason=reason,
+                    round=round, metrics={}, best_round=None, incomplete=False,
+                )  # fmt: skip

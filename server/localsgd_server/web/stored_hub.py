@@ -7,8 +7,7 @@ from typing import NoReturn, get_args
 
 from localsgd_common.errors import SettingsError
 from localsgd_common.hub import HubStatus, QueuedRun, QueueState, StandingSite
-from localsgd_server.storage import history
-from localsgd_server.storage.queue import Queue, is_hub, run_folder
+from localsgd_server.storage.queue import Queue, hub_of
 from localsgd_server.storage.stored_status import is_running
 from localsgd_server.web.schema import quoted_folder
 from localsgd_server.web.view import HubView
@@ -37,9 +36,7 @@ class StoredHub:
     cancel = submit
 
     def folder(self, name: str) -> Path | None:
-        run = self._queue.find(name)
-        folder = run_folder(self.directory, run.name) if run else None
-        return folder if folder and (folder / history.FILE_NAME).exists() else None
+        return self._queue.folder(name)
 
     def live(self) -> None:
         return None
@@ -61,9 +58,7 @@ def hub_status(hub: HubView) -> HubStatus:
 
 def entry_of(folder: Path) -> QueuedRun | None:
     """Return what the queue says of a run's folder, if that lies in a hub."""
-    folder = folder.resolve()
-    hub = folder.parent.parent
-    if not (is_hub(hub) and run_folder(hub, folder.name) == folder):
+    if (hub := hub_of(folder)) is None:
         return None
     with closing(Queue(hub)) as queue:
-        return queue.find(folder.name)
+        return queue.find(folder.resolve().name)

@@ -67,13 +67,16 @@ class _HubFeed(Feed):
     def __init__(self, hub: WatchedHub) -> None:
         super().__init__()
         self._hub = hub
+        self._listed: dict[str, list[QueuedRun]] = {}
 
     async def _renew(self) -> None:
         # The run that changes every second is in `status`, so the long lists are seldom sent.
         runs = self._hub.view.runs()
         queued = [run for run in runs if run.state == "queued"]
         for kind, listed in [("queued", queued), ("ended", [r for r in runs if r.is_over])]:
-            self._put(kind, to_json(listed, inf_nan_mode="null").decode())
+            if self._listed.get(kind) != listed:
+                self._listed[kind] = listed
+                self._put(kind, to_json(listed, inf_nan_mode="null").decode())
         self._put("status", self._hub.status().model_dump_json())
         self._put_clock()
 

@@ -58,6 +58,12 @@ def test_a_sweep_has_each_combination_and_keeps_the_other_values(stopped_hub, co
         command("runs", "s-2", "--watch")
 
 
+@pytest.mark.parametrize("values", ["a,b,", 'a,"b,c"', "[1,2],none"])
+def test_values_that_cannot_be_told_apart_are_refused(command, values):
+    with pytest.raises(localsgd.SettingsError, match="cannot tell the values"):
+        command("submit", "--name", "s", "--sweep", f"config.x={values}")
+
+
 def test_python_may_sweep_over_arrays_and_ranges(stopped_hub):
     sweep = {"config.lr": np.array([0.5, 0.25]), "seed": range(1)}
     runs = stopped_hub.submit("s", sweep=sweep, rounds=np.int64(3))
@@ -85,6 +91,11 @@ def test_hostile_names_never_become_paths(stopped_hub):
         ({"name": "s"}, "the name s is taken"),
         ({"name": "t", "sweep": {"seed": [1, 2]}}, "the name t-2 is taken"),
         ({"sweep": {"lr": [1]}}, "a value of `config` is `config.lr`"),
+        ({"sweep": {"config": [{"lr": 1}]}}, "one by one"),
+        ({"sweep": {"config.lr": [1e-3, 0.1, 0.001]}}, "0.001 for `config.lr` more than once"),
+        ({"sweep": {"config.adam.lr": [1]}, "config": {"adam": {"lr": 2}}}, "into a table"),
+        ({"sweep": {"local_steps": [1, 2]}, "local_epochs": 1}, "no effect while `local_epochs`"),
+        ({"init_from": "first", "evaluate": True}, "lacks its `private` tensors"),
         ({"sweep": {"seed": []}}, "no values for `seed`"),
         ({"sweep": {"seed": range(40), "rounds": range(40)}}, "1,600 runs"),
         ({"sweep": {"min_clients": [2, 4]}}, r"with min_clients = 4: `min_clients` \(4\)"),
@@ -106,7 +117,7 @@ def test_hostile_names_never_become_paths(stopped_hub):
 )
 def test_what_could_never_run_is_refused_whole(stopped_hub, given, message):
     for name, sweep in [("first", {}), ("s", {"seed": [1]}), ("t-2", {})]:
-        stopped_hub.submit(name, sweep=sweep)
+        stopped_hub.submit(name, sweep=sweep, private="head.*")
     with pytest.raises(localsgd.Error, match=message):
         stopped_hub.submit(**{"name": "x"} | given)
     assert len(localsgd.runs(stopped_hub.directory)) == 3

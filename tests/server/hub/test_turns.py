@@ -18,14 +18,17 @@ from localsgd_protos import training_pb2 as pb
 from localsgd_server.federation.invites import revoke_invite, take_over_invites
 from localsgd_server.hub import hub as hub_module
 from localsgd_server.storage.stored_status import read_status
-from support.hubs import HubThread, Standing
-from support.invited_sites import FEATURES, NAMES, STEPS, assert_matches_local_gd, rows, train
+from support.hubs import HubThread, Standing, start
+from support.invited_sites import (
+    FEATURES,
+    NAMES,
+    STEPS,
+    assert_matches_local_gd,
+    rows,
+    slowly,
+    train,
+)
 from support.raw_client import RawClient
-
-
-def start(hub, run, names=NAMES, work=train):
-    hub.wait(run, "running")
-    return [in_thread(work, hub.invites[name]) for name in names]
 
 
 def first_reply(invite, run_id):
@@ -160,6 +163,43 @@ def test_a_run_goes_on_at_once_without_a_site_that_has_given_up_and_says_so(tmp_
     assert "without carol since round 1" in hub.run("run").reason
 
 
+def test_a_run_that_began_without_one_of_its_sites_says_so(hub):
+    hub.submit("run", clients=2, rounds=1)
+    results(start(hub, "run", NAMES[:2]))
+    assert hub.wait("run").incomplete
+    assert hub.run("run").reason == "trained for 1 rounds; without carol throughout"
+    hub.submit("check", init_from="run", evaluate=True, sites=["alice"])
+    results(start(hub, "check", ["alice"]))
+    assert hub.wait("check").reason == "only evaluated; no score from alice"
+    with pytest.raises(localsgd.SettingsError, match="has left no best"):
+        hub.submit("best", init_from="run:best")
+
+
+def test_a_disk_that_takes_no_run_fails_none(stopped_hub, stack, monkeypatch):
+    monkeypatch.setattr(hub_module, "RETRY_SECONDS", 0.01)
+    hub = stopped_hub
+    hub.submit("s", sites=["bob"], rounds=1, sweep={"seed": [1, 2]})
+    (hub.directory / "runs").touch()
+    stack.enter_context(hub)
+    wait_for(lambda: "cannot write in" in hub.run("s-1").reason)
+    assert [run.state for run in localsgd.runs(hub.directory)] == ["running", "queued"]
+    (hub.directory / "runs").unlink()
+    results(start(hub, "s-1", ["bob"]))
+    assert hub.wait("s-1").state == "finished"
+
+
+def test_rounds_go_on_while_the_queue_is_locked(hub):
+    hub.submit("run", sites=["bob"], rounds=10**6)
+    start(hub, "run", ["bob"], lambda invite: train(invite, slowly))
+    coordinator = wait_for(hub.hub.live).coordinator
+    with closing(sqlite3.connect(hub.directory / "queue.db", 30)) as database:
+        database.execute("BEGIN EXCLUSIVE")
+        goal = coordinator.committed + 20
+        wait_for(lambda: coordinator.committed > goal)
+    localsgd.cancel(hub.directory, "run")
+    wait_for(lambda: not hub.hub.live())
+
+
 def test_a_cancelled_run_stops_its_sites_and_can_be_resumed(hub, stand):
     hub.submit("s", local_steps=STEPS, rounds=10**6, sweep={"seed": [1, 2]})
     alice = stand("alice")
@@ -266,6 +306,9 @@ def test_a_hub_takes_over_a_runs_invites_and_its_revocations(tmp_path):
     with hub:
         assert hub.submit("run", local_steps=STEPS, rounds=1)[0].sites == ["alice"]
         assert_matches_local_gd(results(start(hub, "run", ["alice"]))[0], [["alice"]])
+        revoke_invite(old.directory, "alice")  # The default folder of `revoke` is the old one.
+        with pytest.raises(localsgd.SettingsError, match="alice has no valid invite"):
+            hub.submit("later", sites=["alice"])
     ServerThread(tmp_path / "other").invite("dave")
     with pytest.raises(localsgd.AccessError, match="has invites of its own"):
         take_over_invites(hub.directory, tmp_path / "other")

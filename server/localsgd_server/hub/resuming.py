@@ -1,0 +1,75 @@
+"""What a run's folder has to say when the run is queued again. The queue knows only a summary."""
+
+import json
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from localsgd_common.errors import SettingsError, StorageError
+from localsgd_common.hub import QueuedRun
+from localsgd_common.settings.fields import Lifetime, lifetime
+from localsgd_server.storage import history
+from localsgd_server.storage.given import DECIDE_THE_STOP, FILES
+from localsgd_server.storage.queue import run_folder
+
+
+def has_begun(directory: Path, run: QueuedRun) -> bool:
+    """Whether it has a model. Raise if it has lost its rounds, and so would begin again."""
+    with _history(directory, run) as stored:
+        return bool(stored and stored.document("layout"))
+
+
+def check_changes(directory: Path, run: QueuedRun, changes: Mapping[str, Any]) -> None:
+    """Refuse changes that the folder would refuse at the run's turn, or would not act on."""
+    with _history(directory, run) as stored:
+        if not (stored and (stored.document("layout") or stored.document("model_card"))):
+            return
+        before = _read(stored, "settings") | {key: run.settings.get(key) for key in FILES}
+        ending, done = _read(stored, "ending"), stored.last_round()
+    changed = {key for key, value in changes.items() if value != before.get(key)}
+    fixed = {Lifetime.FIXED, *[Lifetime.FIXED_BY_BEST] * (run.best_round is not None)}
+    if refused := sorted(key for key in changed if lifetime(key) in fixed):
+        raise SettingsError(f"`{refused[0]}` cannot change during a run; submit a new one")
+    rounds = changes.get("rounds", before["rounds"])
+    is_extended = rounds > done and changed & {"rounds", *DECIDE_THE_STOP}
+    if rounds < done or (ending and not is_extended and (changed or run.state == "finished")):
+        raise SettingsError(
+            f"{run.name} has done {done} rounds of {before['rounds']}; raise `rounds` to extend it"
+        )
+
+
+def let_go_on(directory: Path, run: QueuedRun, changes: Mapping[str, Any]) -> None:
+    """End a pause, and let `changes` count even where they undo one that was made over REST.
+
+    A folder acts only on what differs from the settings that it was last given.
+    """
+    with _history(directory, run) as stored:
+        if stored:
+            given = _read(stored, "given")
+            names = given.get("config", {}).keys() - changes.get("config", {}).keys()
+            config = {name: given["config"][name] for name in names}
+            given = {key: given[key] for key in given.keys() - changes.keys()} | {"config": config}
+            with stored.transaction():
+                stored.put_document("given", json.dumps(given))
+                stored.put_document("pause", "null")
+
+
+@contextmanager
+def _history(directory: Path, run: QueuedRun) -> Iterator[history.History | None]:
+    folder = run_folder(directory, run.name)
+    if (folder / history.FILE_NAME).exists():
+        try:
+            with closing(history.History(folder)) as stored:
+                yield stored
+        except sqlite3.Error as error:
+            raise StorageError(f"cannot use the history of {run.name}: {error}") from None
+    elif run.round:
+        raise SettingsError(f"the {run.round} rounds of {run.name} are gone from its folder")
+    else:
+        yield None
+
+
+def _read(stored: history.History, name: str) -> dict[str, Any]:
+    return json.loads(stored.document(name) or "null") or {}
