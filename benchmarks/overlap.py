@@ -26,7 +26,7 @@ SITES, STEPS, STEP_SECONDS, ROUNDS, VALUES = 3, 10, 0.1, 40, 50_000
 LINKS = [
     ({"overlap": False, "rounds": 10}, 2, 0.9),
     ({}, 2, 0.45),
-    ({}, 2, 0.9),
+    ({}, 2, 0.97),
     ({"algorithm": "auto", "secure_aggregation": True}, 4, 0.8),
 ]
 PROBLEMS = ["One class a site", "GroupNorm CNN", "Ten sites, MLP"]

@@ -31,7 +31,7 @@ BLOCKS = {
     "choosing-h.md": [("sh", "localsgd talk", (SHELL, "test_the_talk"))],
     "compression.md": [
         ("sh", "localsgd server", (SHELL, "test_compression")),
-        ("sh", "benchmarks/", BENCHMARK),
+        *2 * [("sh", "benchmarks/", BENCHMARK)],
     ],
     "deploy.md": [
         ("sh", "localsgd server", (SHELL, "test_three_commands")),

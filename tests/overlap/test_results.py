@@ -89,7 +89,7 @@ def test_a_simulated_round_lasts_the_longer_of_its_steps_and_its_exchange(cost, 
     ("cost", "settings", "advice"),
     [
         (2, {}, None),
-        (5, {}, "Set `overlap`"),
+        (5, {}, "Try `overlap`"),
         (5, {"algorithm": "diloco"}, None),
         (5, {"clients_per_round": 2}, None),
         (5, {"overlap": True}, None),

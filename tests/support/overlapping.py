@@ -11,7 +11,7 @@ from support import reference
 from support.problems import RATE, SITES, softmax_problem
 
 STEPS, ROUNDS = 4, 6
-FORECAST, GAIN = (0.35, -0.3, 0.6), 0.25
+FORECAST, GAIN = (0.35, -0.3, 0.6), 0.4
 
 
 def expected(rounds=ROUNDS, **options):

@@ -18,8 +18,6 @@ def choose_algorithm(settings: Settings, own_aggregate: bool = False) -> Algorit
         algorithm = replace(algorithm, outer_momentum=0.0)
     elif settings.outer_momentum is not None:
         algorithm = replace(algorithm, outer_momentum=settings.outer_momentum)
-    if algorithm.tuned and settings.overlap:  # Updates that come a round late bear a shorter step.
-        algorithm = replace(algorithm, outer_lr=0.6 * algorithm.outer_lr)
     if settings.round_seconds:
         algorithm = replace(algorithm, normalise=True)
     if algorithm.tuned and (own_aggregate or settings.aggregate != "mean"):

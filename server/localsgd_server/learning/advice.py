@@ -7,7 +7,7 @@ from localsgd_server.learning.diagnostics import DRIFT_DOMINATES, cancellation, 
 
 # The first rounds include start-up costs, and corrections need a few to take hold.
 WARM_UP_ROUNDS = 3
-# An overlapped round gains about 0.8 as much, so the exchange and the steps must be of like length.
+# An overlapped round gains less, so the exchange and the steps must be of like length.
 OVERLAP_PAYS_WITHIN = 2.0
 
 
@@ -29,7 +29,7 @@ def advise(record: RoundRecord, settings: Settings) -> str | None:
     if steps / OVERLAP_PAYS_WITHIN < cost < steps * OVERLAP_PAYS_WITHIN and _may_overlap(settings):
         return (
             f"Sites stand idle while updates travel, for {cost / (cost + steps):.0%} of a round. "
-            "Set `overlap` to let them step on."
+            "Try `overlap`, which lets them step on; the simulator shows what your model gains."
         )
     idle = cost - steps if settings.overlap else cost
     if settings.local_steps != "auto" and idle > steps:

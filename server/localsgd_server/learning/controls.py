@@ -22,7 +22,7 @@ from localsgd_server.learning.updates import Turnout, Update
 # Rounding slowly parts c from the mean of the c_m, so it is rebuilt now and then.
 REBUILD_EVERY_ROUNDS = 1000
 # Under `overlap` a change to c_m shows in the steps a round late, so a whole one would overshoot.
-DELAYED_GAIN = 0.25
+DELAYED_GAIN = 0.4
 
 
 def sections_for(correction: str) -> list[str]:

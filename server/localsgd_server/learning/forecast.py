@@ -25,7 +25,8 @@ BOLD: Shares = 0.35, -0.3, 0.6
 # Steps of a bounded length, such as Adam's, keep a swing from growing.
 BOUNDED: Shares = 0.6, -0.4, 0.4
 # The momentum of `auto` makes the last step a good guide.
-TUNED: Shares = 0.2, -0.15, 0.85
+TUNED_CAUTIOUS: Shares = 0.2, -0.15, 0.85
+TUNED_BOLD: Shares = 0.25, -0.25, 1
 # A drift that grows this many times in one round is a swing.
 SWING = 2.5
 
@@ -43,6 +44,11 @@ class Forecaster(BaseModel):
     """The likeness of their first changes. At 1, a site's own change is the right guess."""
     takes_sgd: bool = True
 
+    @property
+    def pace(self) -> float:
+        """The share of its outer step that `auto` takes. Late updates bear only a shorter one."""
+        return 0.6 + 0.2 * self.boldness
+
     def observe(self, record: RoundRecord, updates: Sequence[Update]) -> None:
         self.alike = likeness(record) if self.alike is None else self.alike
         self.takes_sgd = any(update.report.step_sum for update in updates)
@@ -56,7 +62,7 @@ class Forecaster(BaseModel):
         if own_outer:
             shares = OWN
         elif algorithm.tuned:
-            shares = TUNED
+            shares = _between(TUNED_CAUTIOUS, TUNED_BOLD, self.boldness)
         elif algorithm.outer == "none" and algorithm.outer_lr <= 1:
             shares = _between(CAUTIOUS, BOLD, self.boldness) if self.takes_sgd else BOUNDED
             shares = _between(shares, OWN, self.alike or 0)

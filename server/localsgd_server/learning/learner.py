@@ -213,6 +213,8 @@ class Learner:
         algorithm, tuned = self.algorithm, self.memory.tuner.outer
         if algorithm.tuned:
             rate = min(tuned.rate, self._variances.highest_rate(self.plan))
+            if self._settings.overlap:
+                rate *= self.memory.forecaster.pace
             return algorithm.outer_lr * rate, MOMENTUM
         return algorithm.outer_lr, algorithm.outer_momentum
 
