@@ -1,4 +1,4 @@
-"""Time rounds of localsgd beside its peers and a bare gRPC stream, on loopback.
+"""Time rounds of localsgd beside its peers, an all-reduce and a bare gRPC stream, on loopback.
 
 Each peer gets a virtual environment of its own under --peers, made on first use. The timings then
 run in a network namespace that holds nothing but loopback.
@@ -20,10 +20,13 @@ PEERS = {"flower": ["flwr==1.42.0"], "nvflare": ["nvflare==2.9.0", "safetensors"
 SYSTEMS = {
     "ours": "localsgd",
     "tls": "localsgd, TLS",
+    "auto": "localsgd, TLS and `auto`",
     "flower": "Flower, legacy gRPC",
     "nvflare": "NVFlare, tuned",
+    "all-reduce": "`torch.distributed` all-reduce",
     "floor": "Bare gRPC stream",
 }
+OURS = ("ours", "tls", "auto")
 # Each case with the faster peer on it.
 CASES = {
     "4x0.1": (Case(clients=4, megabytes=0.1, tensors=4, rounds=300), "flower"),
@@ -49,6 +52,10 @@ def time_system(system: str, case: Case, peers: Path) -> launch.Timing:
             return launch.time_streams(case, peers / "flower/bin/python", "systems.flower_legacy")
         case "nvflare":
             return launch.time_nvflare(case, peers / "nvflare/bin/python")
+        case "auto":
+            return launch.time_auto(case)
+        case "all-reduce":
+            return launch.time_streams(case, sys.executable, "systems.all_reduce")
         case "floor":
             return launch.time_streams(case, sys.executable, "systems.bare_grpc")
     return launch.time_ours(case, insecure=system == "ours")
@@ -57,9 +64,9 @@ def time_system(system: str, case: Case, peers: Path) -> launch.Timing:
 def print_case(case: Case, systems: list[str], peers: Path) -> None:
     timings = {system: time_system(system, case, peers) for system in systems}
     peer = min((timings[name].median for name in PEERS if name in timings), default=None)
-    alone_mb = launch.memory_without_us(case) if {"ours", "tls"} & set(systems) else 0
+    alone_mb = launch.memory_without_us(case) if set(OURS) & set(systems) else 0
     for system, timing in timings.items():
-        ours = system in ("ours", "tls")
+        ours = system in OURS
         print_row(
             case,
             SYSTEMS[system],
@@ -80,7 +87,7 @@ def main() -> None:
         "--systems",
         nargs="+",
         choices=[*SYSTEMS, "peer"],
-        default=["ours", "tls", "peer", "floor"],
+        default=[*OURS, "peer", "all-reduce", "floor"],
         help="`peer` is the faster peer on each case",
     )
     parser.add_argument("--rounds", type=int, help="in place of each case's own; at least 2")
@@ -91,7 +98,7 @@ def main() -> None:
     plan = {}
     for case, peer in map(CASES.get, args.cases):
         rounds, tensors = args.rounds or case.rounds, args.tensors or case.tensors
-        case = dataclasses.replace(case, rounds=rounds, tensors=tensors)
+        case = dataclasses.replace(case, rounds=rounds, tensors=tensors, matrices=True)
         plan[case] = [peer if system == "peer" else system for system in args.systems]
     for peer, requirements in PEERS.items():
         if any(peer in systems for systems in plan.values()):

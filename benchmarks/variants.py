@@ -14,7 +14,9 @@ from systems import launch
 from systems.case import Case
 from tables import duration, print_header, print_row
 
-BASE = Case(clients=4, megabytes=45, tensors=120, rounds=7, gradients=True, exact=False)
+BASE = Case(
+    clients=4, megabytes=45, tensors=120, rounds=7, matrices=True, gradients=True, exact=False
+)
 VARIANTS: dict[str, tuple[Case, dict[str, object]]] = {
     **{name: (BASE, {"algorithm": name}) for name in ALGORITHMS},
     **{name: (BASE, {"aggregate": name}) for name in get_args(AggregateName) if name != "mean"},

@@ -17,6 +17,8 @@ class Case:
     tensors: int
     rounds: int
     dtype: str = "float32"
+    matrices: bool = False
+    """Whether the tensors are matrices, or vectors."""
     gradients: bool = False
     """Step with SGD on constant gradients, which corrections need, not by adding a constant."""
     exact: bool = True

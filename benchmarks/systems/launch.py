@@ -123,6 +123,16 @@ def time_ours(case: Case, **settings: object) -> Timing:
         return run_ours(case, processes, settings)
 
 
+def time_auto(case: Case) -> Timing:
+    """Time `auto` over TLS. Its sites step on gradients, and every timed round must correct."""
+    case = dataclasses.replace(case, gradients=True, exact=False)
+    with processes_for(case) as processes:
+        timing = run_ours(case, processes, {"algorithm": "auto"})
+        if not all(record.correction_strength for record in stored_rounds(processes)[1:]):
+            raise RuntimeError(f"{case}: `auto` stopped correcting")
+        return timing
+
+
 def stored_rounds(processes: Processes) -> list[RoundRecord]:
     with contextlib.closing(History(processes.folder / "run")) as history:
         return history.rounds()

@@ -62,7 +62,7 @@ def client(index: str, target: str) -> None:
     loop = Loop(case, int(index))
     access = {} if Path(target).exists() else {"name": name, "insecure": True}
     round_ends, probes = [], []
-    probe = loop.model[f"t{case.tensors - 1}"].detach()[-1]
+    probe = loop.model[f"t{case.tensors - 1}"].detach().view(-1)[-1]
     start = probe.item()
     with localsgd.join(target, loop.model, loop.optimizer, examples=1, **access) as run:
         while not run.finished:

@@ -1,5 +1,6 @@
 """The model, the stand-in for training and the check of the result, alike for every system."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 import torch
@@ -12,9 +13,11 @@ STEP = 2**-7
 def initial_tensors(case: Case) -> Iterator[tuple[str, torch.Tensor]]:
     """Yield the initial model. Values are random so that nothing can be deduplicated."""
     size = max(1, int(case.megabytes * 1e6 / 4 / case.tensors))
+    rows = max(1, math.isqrt(size // 4))  # As in a transformer's layers, which `auto` works on.
+    shape = (rows, size // rows) if case.matrices else (size,)
     generator = torch.Generator().manual_seed(0)
     for index in range(case.tensors):
-        yield f"t{index}", torch.rand(size, generator=generator).to(getattr(torch, case.dtype))
+        yield f"t{index}", torch.rand(shape, generator=generator).to(getattr(torch, case.dtype))
 
 
 def client_shift(client: int) -> float:
