@@ -27,8 +27,8 @@ from localsgd_server.storage.queue import Queue, run_folder
 
 # A standing site whose command has crashed starts it again, and says so when it gives up.
 GRACE_SECONDS = 60.0
-# Without these an earlier run's weights would belong to another model.
-_INHERITED = ("target", "model", "task", "dictionary", "private", "frozen")
+# Without these an earlier run's weights would belong to another model, or its sites be refused.
+_INHERITED = ("target", "model", "task", "dictionary", "allow_different", "private", "frozen")
 
 
 def submit(queue: Queue, submission: Submission, files_in: Path | None = None) -> list[QueuedRun]:

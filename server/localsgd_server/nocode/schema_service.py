@@ -83,6 +83,8 @@ class SchemaService:
         self._note = note
         self._waiting: dict[str, _WaitingSite] = {}
         self._refusals: dict[str, str] = {}
+        self._accepted: dict[str, Summary] = {}
+        """A card that came with `init` has no founders, so sites are compared with each other."""
         self._disagreeing: set[str] = set()
         """Refused sites that the others never go on without, since either side may be right."""
         self._timer: asyncio.TimerHandle | None = None
@@ -214,11 +216,15 @@ class SchemaService:
     ) -> Verdict:
         """`founders` agreed on the card. A later site, or a changed file, is compared with them."""
         problem = fit.check_against(name, summary, card)
+        if self._settings.init and not founders:
+            self._accepted.pop(name, None)
+            founders = self._accepted
         if not problem and founders.get(name) != summary:
             earlier = {f"{name} earlier" if n == name else n: s for n, s in founders.items()}
             problem = self._disagreements(earlier | {name: summary}).get(name)
         if problem:
             return self._refusal(name, problem)
+        self._accepted[name] = summary
         warnings = fit.differences(name, summary, card)
         for warning in warnings:
             self._note("decision", name, warning)

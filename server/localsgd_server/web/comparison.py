@@ -15,7 +15,7 @@ from localsgd_server.web.view import HubView
 Value = TypeVar("Value", bound=Hashable)
 
 # Under another value of one of these, a metric of the same name measures something else.
-_DEFINE_THE_SCORE = ("site_task", "target", "task", "dictionary", "weighting")
+_DEFINE_THE_SCORE = ("site_task", "target", "task", "weighting")
 
 
 class Comparison(BaseModel):

@@ -141,6 +141,8 @@ class RunReading:
         # An older version stored fewer settings, and would resume with the others' defaults.
         stored = json.loads(history.document("settings") or "{}")
         settings = Settings().model_dump(mode="json") | stored
+        if card := json.loads(history.document("model_card") or "{}"):
+            settings |= {key: card[key] for key in ("target", "task")}  # They need not be given.
         outcome.settings = _flat(settings)
         known: dict[frozenset[str], frozenset[str]] = {}  # A long run repeats a few large sets.
         for evaluation in _evaluations(history):

@@ -17,6 +17,7 @@ from localsgd_common.invite import RUN_KEY
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.federation.invites import revoke_invite, take_over_invites
 from localsgd_server.hub import hub as hub_module
+from localsgd_server.storage.queue import Queue
 from localsgd_server.storage.stored_status import read_status
 from support.hubs import HubThread, Standing, start
 from support.invited_sites import (
@@ -104,6 +105,21 @@ def test_a_stopped_hub_carries_on_with_the_open_run(hub):
     for weights in results(sites):
         assert_matches_local_gd(weights, [NAMES] * 40)
     assert hub.wait("long").turns == 1
+
+
+@pytest.mark.parametrize("state", ["running", "cancelled"])
+def test_a_hub_that_was_killed_before_it_noted_a_finish_needs_no_site_again(hub, state):
+    hub.submit("run", local_steps=STEPS, rounds=2)
+    results(start(hub, "run"))
+    finished = hub.wait("run")
+    hub.stop()
+    with closing(Queue(hub.directory)) as queue:
+        queue.update(finished, "finished", state=state, reason="", round=1)
+    if state == "cancelled":
+        hub.submit("run", resume=True)
+    run = hub.start().wait("run")
+    assert (run.state, run.round, run.reason) == ("finished", 2, finished.reason)
+    assert_matches_local_gd(hub.model("run")["weight"], [NAMES] * 2)
 
 
 def test_no_failure_holds_up_the_queue(hub, stand, tmp_path):
