@@ -41,9 +41,10 @@ def check_changes(directory: Path, run: QueuedRun, changes: Mapping[str, Any]) -
 
 
 def let_go_on(directory: Path, run: QueuedRun, changes: Mapping[str, Any]) -> None:
-    """End a pause, and let `changes` count even where they undo one that was made over REST.
+    """End a pause, wait for the sites as a new run does, and let all of `changes` count.
 
-    A folder acts only on what differs from the settings that it was last given.
+    A folder acts only on what differs from the settings that it was last given, which would miss a
+    change that undoes one made over REST.
     """
     with _history(directory, run) as stored:
         if stored:
@@ -54,6 +55,8 @@ def let_go_on(directory: Path, run: QueuedRun, changes: Mapping[str, Any]) -> No
             with stored.transaction():
                 stored.put_document("given", json.dumps(given))
                 stored.put_document("pause", "null")
+                if stored.document("layout") and not _read(stored, "ending"):
+                    stored.put_document("gather", "true")
 
 
 @contextmanager

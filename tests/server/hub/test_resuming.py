@@ -9,7 +9,7 @@ import localsgd
 from harness import PATIENCE, results, wait_for
 from localsgd.commands.rollback import rollback
 from support.hubs import start
-from support.invited_sites import STEPS, assert_matches_local_gd, slowly, train
+from support.invited_sites import NAMES, STEPS, assert_matches_local_gd, slowly, train
 
 BOB = ["bob"]
 
@@ -70,6 +70,20 @@ def test_resuming_ends_a_pause_and_can_undo_a_change_over_rest(hub):
     assert wait_for(hub.hub.live).coordinator.settings.config == {"lr": 1, "decay": 2}
     results(start(hub, "run", BOB))
     assert hub.wait("run").state == "finished"
+
+
+def test_a_resumed_run_waits_for_all_its_sites(hub):
+    hub.submit("run", local_steps=STEPS, rounds=10**6)
+    sites = start(hub, "run")
+    wait_for(lambda: hub.run("run").round)
+    localsgd.cancel(hub.directory, "run")
+    assert all(site.exception(PATIENCE) for site in sites)
+    wait_for(lambda: not hub.hub.live())
+    rounds = hub.run("run").round + 2
+    hub.submit("run", resume=True, rounds=rounds)
+    sites = start(hub, "run", NAMES[:2])
+    wait_for(lambda: "2 of 3 have joined; offline: carol" in hub.run("run").reason)
+    assert_matches_local_gd(results(sites + start(hub, "run", NAMES[2:]))[0], [NAMES] * rounds)
 
 
 def test_a_sweep_is_resumed_with_one_command(stopped_hub):
