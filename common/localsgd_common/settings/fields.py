@@ -1,6 +1,7 @@
 """Every setting, in groups. Each field is a TOML key, a flag and a `LOCALSGD_*` variable."""
 
 import json
+import re
 import tomllib
 from enum import Enum
 from pathlib import Path
@@ -129,7 +130,8 @@ def read_value(text: str) -> Any:
     try:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
-        return text
+        # TOML wants a digit on both sides of the point, and people leave one out.
+        return float(text) if re.fullmatch(r"[+-]?(\.\d+|\d+\.)([eE][+-]?\d\d?)?", text) else text
     return value if isinstance(value, int | float | str | list | dict) else text
 
 
