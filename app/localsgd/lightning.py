@@ -8,11 +8,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from localsgd.lightning_best import Rankings
 from localsgd.lightning_schedules import Length, Schedules, epoch_steps
+from localsgd_client.trainer_origin import must_pass_over
 from localsgd_client.trainer_progress import expected_progress
 from localsgd_client.trainer_run import TrainerRun, early_stopping_refusal, size_of
 from localsgd_client.training.saved_state import StateFile
 from localsgd_common.errors import SettingsError
 
+_MARK = "localsgd_run"
 _UNSET_MAX_EPOCHS = 1000  # What Lightning puts in place of a limit that was not given.
 _TUNERS = ("BatchSizeFinder", "LearningRateFinder")
 _LIGHTNINGS = ("lightning.", "pytorch_lightning.")
@@ -35,6 +37,7 @@ class LocalSGDCallback(TrainerRun, Callback):
         )
         if (trainer.max_epochs, trainer.max_steps) == (_UNSET_MAX_EPOCHS, -1):
             self._replace(trainer.fit_loop, "max_epochs", -1)
+        self._pass_over_other_runs(trainer)
         welcome = self._read_welcome(pl_module, trainer.world_size)
 
         def total_steps() -> int:
@@ -93,6 +96,12 @@ class LocalSGDCallback(TrainerRun, Callback):
             advice = "set `max_epochs=-1` and no `max_steps`, and the run will stop it"
             self._end("ran out of steps", advice)
 
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self.run:
+            checkpoint[_MARK] = self._origin().run
+
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
@@ -101,6 +110,17 @@ class LocalSGDCallback(TrainerRun, Callback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "fit":  # A tuner ends the fit without `on_fit_end`.
             self.close()
+
+    def _pass_over_other_runs(self, trainer: Trainer) -> None:
+        connector = trainer._checkpoint_connector
+        read = connector.resume_start
+
+        def read_own(*arguments: Any, **options: Any) -> None:
+            read(*arguments, **options)
+            if must_pass_over(connector._ckpt_path, connector._loaded_checkpoint.get(_MARK)):
+                connector._ckpt_path, connector._loaded_checkpoint = None, {}
+
+        self._replace(connector, "resume_start", read_own)
 
     def _keep_rankings(self, trainer: Trainer) -> None:
         everyone: list[Any] = trainer.checkpoint_callbacks

@@ -62,7 +62,8 @@ def entry_lines(entry: Entry) -> Iterator[str]:
         return
     if isinstance(report := fields.pop("report", None), dict):
         fields |= report
-    told = (f"{key} {_text(value)}" for key, value in fields.items() if value not in (False, ""))
+    shown = {key: value for key, value in fields.items() if value is not False and value != ""}
+    told = (f"{key} {_text(value)}" for key, value in shown.items())
     yield printable(head + ", ".join(told)).rstrip()
 
 

@@ -20,7 +20,7 @@ from transformers import (
 )
 from transformers.trainer_utils import has_length
 
-from localsgd.transformers_best import BestCheckpoint
+from localsgd.transformers_best import BestCheckpoint, to_resume_from
 from localsgd_client.trainer_progress import Progress
 from localsgd_client.trainer_run import TrainerRun, early_stopping_refusal
 from localsgd_common.errors import SettingsError
@@ -46,6 +46,10 @@ class LocalSGDCallback(TrainerRun, TrainerCallback):
 
         def train_in_run(*arguments: Any, **options: Any) -> Any:
             if self in trainer.callback_handler.callbacks:
+                if arguments:
+                    arguments = to_resume_from(trainer, arguments[0]), *arguments[1:]
+                elif (key := "resume_from_checkpoint") in options:
+                    options[key] = to_resume_from(trainer, options[key])
                 self._makes_scheduler |= trainer.lr_scheduler is None
                 if (trainer.args.max_steps, trainer.args.num_train_epochs) == _NO_LENGTH_GIVEN:
                     self._replace(trainer.args, "max_steps", _ENDLESS)

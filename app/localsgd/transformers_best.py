@@ -11,11 +11,23 @@ from typing import Any
 
 from accelerate.utils import broadcast_object_list
 from transformers import Trainer
+from transformers.trainer_utils import get_last_checkpoint
 
-from localsgd_client.trainer_origin import Origin
+from localsgd_client.trainer_origin import Origin, must_pass_over
 
 _MARK = "localsgd"
 _BEST = ("best_metric", "best_global_step", "best_model_checkpoint")
+
+
+def to_resume_from(trainer: Trainer, given: Any) -> Any:
+    """Return `resume_from_checkpoint` as it was given, unless it would lead to another run's."""
+    try:
+        folder = get_last_checkpoint(trainer.args.output_dir) if given is True else given
+        state = json.loads((Path(folder) / "trainer_state.json").read_bytes())
+        origin = Origin(*state["stateful_callbacks"][_MARK]["origin"])
+    except (OSError, ValueError, KeyError, TypeError):
+        return given
+    return None if must_pass_over(folder, origin.run) else given
 
 
 class BestCheckpoint:

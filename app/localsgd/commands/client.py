@@ -123,6 +123,7 @@ def client(
     from localsgd_client.connection.endpoint import Endpoint
     from localsgd_client.nocode.agreement import Negotiation, summary_text
     from localsgd_client.nocode.budget import ledger_of, require_stated_people, secret_seed
+    from localsgd_client.nocode.consent import require_consent
     from localsgd_client.nocode.disclosure import disclosed
     from localsgd_client.nocode.site import MissingTargetError, SecretShare, prepare_site
     from localsgd_client.nocode.summary import ColumnChoices
@@ -162,15 +163,16 @@ def client(
     negotiation = Negotiation(endpoint, patience, rules) if endpoint else None
     if turn:  # Each run has a folder of its own, so that none overwrites another's model.
         out = turn.output(out)
-        state_dir = state_dir or turn.state_dir
+    lasting = state_dir or (turn.state_dir if turn else None)
 
     files = files or FileOptions()
     source = files.read(data, labels)
     test_source = files.read(test, test_labels) if test else None
     agreed = read_toml(Dictionary, dictionary) if dictionary else None
+    asked = None
     if negotiation and not agreed:
         try:
-            agreed, target = negotiation.dictionary(), target or negotiation.target()
+            agreed, asked = negotiation.dictionary(), negotiation.target()
             secure = negotiation.is_secure()
         except NetworkError as error:
             if not dry_run:
@@ -187,9 +189,9 @@ def client(
         person=split_names(person),
         one_row_each=one_row_each,
     )
-    share = SecretShare(holdout, secret_seed(state_dir)) if privacy else holdout
+    share = SecretShare(holdout, secret_seed(lasting)) if privacy else holdout
     try:
-        site = prepare_site(source, test_source, target, share, choices, agreed, own)
+        site = prepare_site(source, test_source, target or asked, share, choices, agreed, own)
     except MissingTargetError as error:
         if not negotiation or dry_run:
             raise
@@ -197,6 +199,7 @@ def client(
         with contextlib.suppress(DataError, NetworkError):
             Negotiation(negotiation.endpoint, 0).agree(Summary())
         raise DataError(f"{negotiation.endpoint.name}: {error}") from None
+    require_consent(site, choices, target, asked, turn)
     sent = disclosed(site, secure=secure, epsilon=epsilon)
     if privacy:
         require_stated_people(site, choices)
@@ -216,7 +219,7 @@ def client(
     _check_output(out, inputs)
     _check_output(global_path(out), inputs)
     if privacy:
-        ledger, settle_ledger = ledger_of(data, ledger, negotiation.endpoint.name, state_dir)
+        ledger, settle_ledger = ledger_of(data, ledger, negotiation.endpoint.name, lasting)
         privacy = replace(privacy, data=ledger)
 
     def watch(run: "Run") -> contextlib.AbstractContextManager[None]:

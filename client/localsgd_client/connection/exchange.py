@@ -253,6 +253,8 @@ class Exchange(Bystander):
         if not self._link.holds_update:
             self._masker.let_go()
         reply, chunks = self._masker.answer(step)
+        if reply.signature:
+            self._overseer.note("summed", sites=list(step.confirm.names))
         report = pb.Report(ticket=step.ticket, upload_id=step.ticket, sum=reply)
         self._link.reply(step, report, Outgoing(chunks.framing, chunks) if chunks else None)
 

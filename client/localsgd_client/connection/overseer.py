@@ -55,7 +55,7 @@ class Overseer:
         self.note("asked", **asked)
         with self._logging_refusal():
             if plan.task == pb.Plan.SEND_WEIGHTS:
-                if self._has_trained and self._least_steps:
+                if self._has_trained and (self._least_steps or self._approved):
                     raise PolicyError.because("lets no weights leave in the middle of a round")
                 return plan
             return self._check_terms(plan)
@@ -73,16 +73,17 @@ class Overseer:
             if nbytes and self._plan.task == pb.Plan.TRAIN:
                 for policy in self._policies:
                     policy.check_steps(report.steps)
+                self._check_memory(report)
         if self._log:
             told = MessageToDict(report, preserving_proto_field_name=True)
             told.pop("ticket", None)
             self.note("sent", round=self._plan.round, bytes=nbytes, masked=is_masked, report=told)
 
     def note_join(self, join: pb.Join, private: int | None) -> None:
-        shared = len(join.layout.tensors)
-        self.note(
-            "joined", examples=join.examples, device=join.device, shared=shared, private=private
-        )
+        told = MessageToDict(join, preserving_proto_field_name=True)
+        told.pop("layout", None)
+        told |= {"examples": join.examples, "shared": len(join.layout.tensors), "private": private}
+        self.note("joined", **told)
 
     def note(self, event: str, **fields: object) -> None:
         if self._log:
@@ -112,6 +113,15 @@ class Overseer:
             policy.check_steps(plan.local_steps)
         return plan
 
+    def _check_memory(self, report: pb.Report) -> None:
+        """A proximal term forgets a step after 1 / (proximal · rate) more, however many follow."""
+        rate = report.step_sum / report.steps if report.step_sum else report.peak_rate
+        if self._plan.proximal * rate * self._least_steps > 1:
+            raise PolicyError.because(
+                f"demands {self._least_steps:,} local steps in each round, and the run's proximal "
+                "term would undo all but the last few; lower `proximal`"
+            )
+
     def _asked(self, plan: pb.Plan) -> dict[str, object]:
         length = (
             "seconds" if plan.seconds else "local_epochs" if plan.local_epochs else "local_steps"
@@ -120,6 +130,8 @@ class Overseer:
         asked: dict[str, object] = {"task": task, "round": plan.round, "evaluate": plan.evaluate}
         if plan.task == pb.Plan.TRAIN:
             asked[length] = getattr(plan, length)
+        if plan.proximal:
+            asked["proximal"] = plan.proximal
         if plan.question:
             asked["question"] = plan.question
         has_config = plan.task != pb.Plan.SEND_WEIGHTS

@@ -63,7 +63,7 @@ def summarise(
     first_rows = people.first_rows(np.arange(source.rows))
 
     def describe(column: Column) -> tuple[ColumnSummary, str | None]:
-        if column not in vouched and (reason := _reason(column, people, first_rows)):
+        if column not in vouched and (reason := looks_like(column, people, first_rows)):
             reason = f"it looks like {reason}; if it is not, use --include"
             return ColumnSummary(name=column.name, kind="withheld"), reason
         if column.kind == "number" and column not in categorical:
@@ -127,7 +127,7 @@ def summarise_under(
     return Summary(rows=len(rows), target=target, columns=tuple(columns.values()))
 
 
-def _reason(column: Column, people: People, first_rows: Indices) -> str | None:
+def looks_like(column: Column, people: People, first_rows: Indices) -> str | None:
     """Say what the column looks like, if the model should do without it."""
     own = people.grouping_by(column)
     if own and own.signs == np.inf:

@@ -11,7 +11,7 @@ from typing import Any
 from localsgd_client.oversight.turn import current_turn, digest_of
 from localsgd_client.policy import PolicyError
 from localsgd_common.errors import Error, ModelError, NetworkError, RunFailedError, StorageError
-from localsgd_common.files import default_state_folder, file_name
+from localsgd_common.files import default_state_folder, file_name, flush_file
 
 FORMAT_VERSION = 1
 Entry = dict[str, Any]
@@ -49,6 +49,9 @@ class RunLog:
                     file.seek(-1, os.SEEK_END)
                     line = line if file.read(1) == b"\n" else "\n" + line
                 file.write(line.encode() + b"\n")
+                if event != "asked":  # The entry for the answer takes that one to the disk.
+                    file.flush()
+                    flush_file(file.fileno())
         except OSError as error:
             raise StorageError(f"cannot write the log {self.path}: {error.strerror}") from None
 

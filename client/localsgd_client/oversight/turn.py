@@ -31,9 +31,9 @@ class Turn(BaseModel):
     site: str
     run_id: Annotated[str, Field(pattern=f"^{RUN_ID}$")]
     state_dir: Path
-    """For a script that gives none."""
+    """The agent's. Keys and privacy ledgers last there, whatever folder a script names."""
     folder: Path
-    """The site's own folder for this run, which holds its log."""
+    """The site's own folder for this run, with its log, and a script's state by default."""
     lease: Path
     """The agent holds this lock for as long as the command may live."""
     policy: Policy | None
@@ -48,6 +48,10 @@ class Turn(BaseModel):
         if given is None:
             return self.folder / f"{self.site}.safetensors"
         return given.parent / self.run_id / given.name
+
+    def files_of_all_runs(self, name: str) -> list[Path]:
+        """Return the files that match `name` in the folder of any of the site's runs."""
+        return sorted(self.folder.parent.glob(f"*/{name}"))
 
     def variables(self) -> dict[str, str]:
         return {VARIABLE: self.model_dump_json(exclude_unset=True)}

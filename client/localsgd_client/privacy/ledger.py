@@ -2,7 +2,7 @@
 
 Forgetting would void the guarantee, so every doubt is resolved by counting more. A ledger is kept
 in the user's state folder, which outlives a change of `state_dir`, and also in `state_dir`, which
-outlives a container. What either copy holds counts.
+outlives a container, and in an agent's folder, which outlives each run. What any copy holds counts.
 """
 
 import json
@@ -16,6 +16,7 @@ from urllib.parse import quote
 import filelock
 from pydantic import BaseModel, Field
 
+from localsgd_client.oversight.turn import current_turn
 from localsgd_common.errors import PrivacyError, StorageError
 from localsgd_common.files import flush_folder, write_private
 
@@ -68,9 +69,11 @@ class Ledger:
         self._locks = ExitStack()
 
     def open(self, home: Path, state_dir: Path | None, *, is_named: bool) -> None:
-        """Lock and read both copies. Unless the user `is_named` the data, the name is a guess."""
+        """Lock and read every copy. Unless the user `is_named` the data, the name is a guess."""
+        turn = current_turn()
+        folders = filter(None, (state_dir, turn and turn.state_dir, home))
         try:
-            for folder in dict.fromkeys(each.resolve() for each in (state_dir or home, home)):
+            for folder in dict.fromkeys(each.resolve() for each in folders):
                 try:
                     self._lock(folder / FOLDER)
                 except OSError as error:

@@ -62,9 +62,9 @@ class Store(Protocol):
 class FolderStore:
     """Files that only their owner can read, each on disk by the time that it has been set."""
 
-    def __init__(self, state_dir: Path | None) -> None:
-        """What `state_dir` lacks may be in the default folder, from a start without one."""
-        self._folders = state_dir or default_state_folder(), default_state_folder()
+    def __init__(self, *folders: Path | None) -> None:
+        """The first is written to. What it lacks may be in the others, or in the default folder."""
+        self._folders = [*filter(None, folders), default_state_folder()]
 
     def get(self, name: str) -> bytes | None:
         for folder in self._folders:

@@ -1,8 +1,8 @@
 """The agent: it weighs each offer, starts the site's command, and says how that goes.
 
 A turn goes ASKING (if the policy wants approval), RUNNING, and then DECLINED, FAILED or EXITED. It
-is on disk until the coordinator says that it is over, so a restarted agent does nothing twice. One
-command runs at a time, and may outlive its turn.
+is on disk until the coordinator says that it is over, so a restarted agent neither asks again nor
+repeats a command that has done its work. One command runs at a time, and may outlive its turn.
 """
 
 import logging
@@ -20,6 +20,7 @@ from localsgd_client.policy import Policy, PolicyError
 from localsgd_client.standing.command import Command, describe_exit
 from localsgd_client.standing.folder import Activity, Record, SiteFolder
 from localsgd_client.standing.standby import Standby
+from localsgd_common.errors import StorageError
 from localsgd_common.limits import MAX_REASON
 from localsgd_protos.standby_pb2 import Notice, Offer, SiteState
 
@@ -27,7 +28,9 @@ logger = logging.getLogger("localsgd.site")
 
 TICK_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 60
-_LIVE = ("ASKING", "RUNNING")
+STORAGE_PAUSE_SECONDS = 2.0
+RUN_ID_MARK = "{RUN_ID}"
+"""In a command's words, it stands for the run's id, which is nothing but hexadecimal digits."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,28 +62,47 @@ class Agent:
         self._record: Record | None = None
         self._is_offered = False
         """This process has seen the record's offer, and checked it against today's policy."""
+        self._notice: Notice | None = None
+        """The coordinator's last, until all that follows from it has been done."""
         self._start: _Start | None = None
         self._not_before = 0.0
+        self._trouble = ""
+        """Why the site's folder cannot be written, as on a full disk."""
 
     def run(self, stop: threading.Event) -> None:
         """Serve until `stop` is set. Raise if the coordinator turns the site away."""
         with self._folder.owned():
-            self._record = self._folder.record()
-            for log in self._folder.logs():  # The last agent may have been killed before it could.
-                self._folder.clear_state(log.run_id)
+            record = self._record = self._folder.record()
+            if record and record.activity in ("DECLINED", "FAILED"):
+                # Whoever restarts the agent may have mended the policy, the script or the data.
+                record.activity, record.reason, record.restarts = "RUNNING", "", 0
+            self._clear_states()  # The last agent may have been killed before it could.
             with closing(Standby(self._endpoint, self._state())) as standby:
                 try:
                     while not stop.is_set():
-                        if (notice := standby.receive(TICK_SECONDS)) is not None:
-                            self._take(notice)
-                        self._watch_command()
-                        self._advance()
+                        self._serve(standby)
                         standby.tell(self._state())
+                        stop.wait(STORAGE_PAUSE_SECONDS if self._trouble else 0)
                 finally:
                     self._stop_command()
                     while self._start:
                         time.sleep(TICK_SECONDS)
                         self._watch_command()
+
+    def _serve(self, standby: Standby) -> None:
+        """Do what is due. What a full disk prevents is tried again, so each step logs first."""
+        self._notice = standby.receive(TICK_SECONDS) or self._notice
+        try:
+            self._watch_command()
+            if self._notice:
+                self._take(self._notice)
+                self._notice = None
+            self._advance()
+            self._trouble = ""
+        except StorageError as error:
+            if str(error) != self._trouble:
+                logger.error("%s; trying again", error)
+            self._trouble = str(error)
 
     def _state(self) -> SiteState:
         state = SiteState(tasks=sorted(self._duties.tasks))
@@ -90,6 +112,8 @@ class Agent:
             state.reason = record.reason[:MAX_REASON]
             if record.activity == "RUNNING" and self._start and self._start.record is not record:
                 state.reason = "its command for an earlier run has yet to end"
+        if self._trouble:
+            state.reason = "it cannot write to its state folder, and keeps trying"
         return state
 
     # What the coordinator says
@@ -112,7 +136,7 @@ class Agent:
         )
         if record is None:
             self._begin_turn(offered, offer)
-        elif record.turn != offer.turn or record.activity not in _LIVE:
+        elif record.turn != offer.turn or record.activity == "EXITED":
             return
         elif record.code != offered.code:
             self._change_terms(record, offered, offer)
@@ -120,8 +144,8 @@ class Agent:
             self._weigh(record, offer)
 
     def _begin_turn(self, record: Record, offer: Offer) -> None:
-        self._record, self._not_before = record, 0.0
         self._log_offer(record)
+        self._record, self._not_before = record, 0.0
         self._weigh(record, offer)
 
     def _change_terms(self, record: Record, offered: Record, offer: Offer) -> None:
@@ -130,13 +154,13 @@ class Agent:
             offered.restarts = record.restarts
             self._begin_turn(offered, offer)
         else:
+            self._log_offer(offered)
             record.name, record.terms = offered.name, offered.terms
-            self._log_offer(record)
             self._weigh(record, offer)
 
     def _log_offer(self, record: Record) -> None:
-        logger.info("the run %r (%s) is on offer", record.name, record.run_id)
         self._log(record).add("offered", name=record.name, task=record.task, terms=record.terms)
+        logger.info("the run %r (%s) is on offer", record.name, record.run_id)
 
     def _weigh(self, record: Record, offer: Offer) -> None:
         self._is_offered = True
@@ -166,16 +190,19 @@ class Agent:
     def _end_turn(self, record: Record, notice: Notice) -> None:
         has_finished, reason = notice.outcome == Notice.FINISHED, notice.reason[:MAX_REASON]
         word = "finished" if has_finished else "stopped"
-        logger.info("the run %r has %s%s", record.name, word, reason and f": {reason}")
-        self._log(record).add(word, reason=reason)
         if not has_finished:
             self._stop_command(record)
         elif self._start and self._start.record is record:
             self._start.has_finished = True
-        else:
-            self._folder.clear_state(record.run_id)
+        self._log(record).add(word, reason=reason)
+        logger.info("the run %r has %s%s", record.name, word, reason and f": {reason}")
         self._record = None
         self._folder.keep(None)
+        self._clear_states()
+
+    def _clear_states(self) -> None:
+        busy = self._record, self._start and self._start.record
+        self._folder.clear_states([each.run_id for each in busy if each])
 
     # What the site does
 
@@ -210,7 +237,8 @@ class Agent:
             self._folder.decide(None)
 
     def _start_command(self, record: Record) -> None:
-        words, log = self._words(record), self._log(record)
+        words = [word.replace(RUN_ID_MARK, record.run_id) for word in self._words(record)]
+        log = self._log(record)
         turn = Turn(
             site=self._endpoint.name,
             run_id=record.run_id,
@@ -218,9 +246,9 @@ class Agent:
             folder=self._folder.run(record.run_id),
             lease=self._folder.new_lease(),
             policy=self._duties.policy,
-            approved=digest_of(record.terms) if record.is_approved else None,
+            approved=digest_of(record.terms) if self._rules.approve else None,
         )
-        log.add("started", command=list(words))
+        log.add("started", command=words)
         offset = log.size
         try:
             self._start = _Start(Command(words, turn), record, offset)
@@ -241,9 +269,9 @@ class Agent:
         if start.has_finished:
             if code:
                 logger.warning("after the run %r, %s", record.name, describe_exit(code))
-            self._folder.clear_state(record.run_id)
         elif record is self._record and not start.command.is_stopping:
             self._judge(record, code, start.log_offset)
+        self._clear_states()
 
     def _judge(self, record: Record, code: int, log_offset: int) -> None:
         """Decide what follows a command that has ended by itself, before its turn has."""

@@ -1,9 +1,8 @@
 """What an agent keeps on disk: its present turn, a person's decision, and a folder for each run."""
 
-import glob
 import json
 import secrets
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
@@ -15,10 +14,11 @@ from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.oversight.log import RunLog, site_folder
 from localsgd_client.oversight.turn import digest_of
 from localsgd_common.errors import StorageError
-from localsgd_common.files import default_state_folder, file_name, write_private
+from localsgd_common.files import default_state_folder, write_private
 
 FORMAT_VERSION = 1
-_STATE_FILES = (".pt", ".bookmark")
+KEPT_UNFINISHED = 5
+"""How many stopped runs keep their optimizer state, in case they are resumed."""
 Activity = Literal["ASKING", "RUNNING", "DECLINED", "FAILED", "EXITED"]
 
 
@@ -57,6 +57,7 @@ class SiteFolder:
     def __init__(self, state_dir: Path | None, endpoint: Endpoint) -> None:
         self.state_dir = (state_dir or default_state_folder()).absolute()
         self._name = endpoint.name
+        self._with_private: set[Path] = set()
         self.path = site_folder(state_dir, endpoint.name, endpoint.federation or endpoint.address)
 
     @contextmanager
@@ -101,25 +102,28 @@ class SiteFolder:
     def decision(self) -> Decision | None:
         return self._read("decision.json", Decision)
 
-    def clear_state(self, run_id: str) -> None:
-        """Delete a run's optimizer state if it has finished, and had no private tensors."""
-        names = [glob.escape(file_name(self._name, f"-{run_id}{end}")) for end in _STATE_FILES]
-        # A command that was killed may have left a temporary file too.
-        files = [
-            path
-            for name in names
-            for form in (name, f".{name}.*")
-            for path in self.state_dir.glob(form)
-        ]
-        has_finished, private = False, set[object]()
-        for entry in RunLog(self.run(run_id)).read() if files else ():
-            if entry["event"] in ("offered", "finished"):
-                has_finished = entry["event"] == "finished"
-            elif entry["event"] in ("joined", "damaged"):
-                private.add(entry.get("private"))
-        for path in files if has_finished and private == {0} else ():
-            with suppress(OSError):
-                path.unlink()
+    def clear_states(self, busy: Collection[str]) -> None:
+        """Delete the optimizer state of finished runs, and of all but the last few that stopped.
+
+        State with private tensors stays, and so does that of the `busy` runs.
+        """
+        folders = {path.parent for path in self.path.glob("runs/*/*.pt")} - self._with_private
+        stopped: list[tuple[str, Path]] = []
+        for folder in (each for each in folders if each.name not in busy):
+            last, private = {"event": "", "time": ""}, set[object]()
+            for entry in RunLog(folder).read():
+                if entry["event"] in ("offered", "finished", "stopped"):
+                    last = entry
+                elif entry["event"] in ("joined", "damaged"):
+                    private.add(entry.get("private"))
+            if private != {0}:
+                self._with_private.add(folder)
+            elif last["event"] == "finished":
+                _delete_state(folder)
+            else:
+                stopped.append((last["time"], folder))
+        for _, folder in sorted(stopped)[:-KEPT_UNFINISHED]:
+            _delete_state(folder)
 
     def _read(self, name: str, kind: type[Document]) -> Document | None:
         path = self.path / name
@@ -144,3 +148,10 @@ class SiteFolder:
                 write_private(path, document.model_dump_json().encode())
         except OSError as error:
             raise StorageError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _delete_state(folder: Path) -> None:
+    # A command that was killed may have left a temporary file too.
+    for path in [*folder.glob("*.pt"), *folder.glob("*.bookmark"), *folder.glob(".*.partial")]:
+        with suppress(OSError):
+            path.unlink()

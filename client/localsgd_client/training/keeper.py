@@ -1,10 +1,11 @@
 """Looks after what is a site's own, through restarts, rejected updates and rollbacks."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
+from torch import Size, Tensor
 from torch.optim import Optimizer
 
 from localsgd_client.connection.exchange import Exchange, Order
@@ -14,14 +15,16 @@ from localsgd_client.training.ahead import Ahead
 from localsgd_client.training.batch_norm import BatchNorms
 from localsgd_client.training.best import BestModel, Copy
 from localsgd_client.training.local_state import LocalState
-from localsgd_client.training.saved_state import StateFile, read_earlier_run
+from localsgd_client.training.saved_state import StateFile, read_earlier_run, read_state
 from localsgd_client.training.site import Site
 from localsgd_common.errors import SettingsError, StorageError
+from localsgd_common.model.layout import Layout, bytes_of
 from localsgd_protos import training_pb2 as pb
 
 logger = logging.getLogger("localsgd.client")
 
 _LASTING = ("private", "marks", "rollbacks")
+_LAYERS = ".layers"
 
 
 class Keeper:
@@ -42,6 +45,7 @@ class Keeper:
         self._packages = {type(each).__module__.partition(".")[0] for each in optimizers} - {
             "torch"
         }
+        self._has_restored = False
         self._rollbacks: int | None = None
         """As the last model had it. None until this site has taken a model, or restored a state."""
 
@@ -54,7 +58,7 @@ class Keeper:
         site = self._site
         if site.state_dir:
             self._local.require_saveable()
-        if site.state_dir or any(not entry.frozen for entry in self._weights.private):
+        if site.state_dir or self._trained_shapes:
             self.file.make_folder()
         if (site.state_dir or self._weights.private) and (state := self.file.load(self._packages)):
             if chain := state.pop("exchange", None):
@@ -67,21 +71,41 @@ class Keeper:
             raise StorageError(f"`private_from`: {site.private_from} holds no private tensors")
         return {"private": private, "rollbacks": None}
 
+    @property
+    def may_find_layers(self) -> bool:
+        """Whether an earlier run under this agent may have left layers for the first model."""
+        turn = self._site.turn
+        if not (turn and self._trained_shapes and self._rollbacks is None) or self._site.privacy:
+            return False
+        return bool(turn.files_of_all_runs(f"*{_LAYERS}"))
+
+    def read_layers(self, layout: Layout, model: Tensor) -> dict[str, Any] | None:
+        """Return the private tensors with which an earlier run ended at this very model."""
+        assert self._site.turn
+        for path in self._site.turn.files_of_all_runs(f"*-{_digest(layout, model)}{_LAYERS}"):
+            private = read_state(path, ())["private"]
+            if {name: each.shape for name, each in private.items()} == self._trained_shapes:
+                logger.info("the private layers are those of the run %s", path.parent.name)
+                return {"private": private, "rollbacks": None}
+        return None
+
+    @property
+    def _trained_shapes(self) -> dict[str, Size]:
+        return {each.name: each.tensor.shape for each in self._weights.private if not each.frozen}
+
     def require_trained_layers(self) -> None:
         """Raise if the site would score a given model with private layers that nothing trained."""
-        is_given = self._site.private_from or self._rollbacks is not None
-        untrained = any(not entry.frozen for entry in self._weights.private)
-        if self._site.evaluate and untrained and not is_given:
+        if self._site.evaluate and self._trained_shapes and not self._has_restored:
             raise UntrainedError(
-                "the run only evaluates, and this site's private layers have not been trained; "
-                "its script can load them with `private_from`, or load and freeze them itself"
+                "the run only evaluates, and this site's private layers have not been trained "
+                "with that model; its script can give `private_from`, or load and freeze them"
             )
 
     def restore(self, state: dict[str, Any]) -> None:
         self._local.restore(state)
         self._best.restore(state)
         self.batch_norms.restore(state)
-        self._rollbacks = state["rollbacks"]
+        self._rollbacks, self._has_restored = state["rollbacks"], True
 
     def state(self) -> dict[str, Any]:
         everything = self._site.state_dir is not None
@@ -91,10 +115,16 @@ class Keeper:
     def write(self, state: dict[str, Any], exchange: Exchange) -> None:
         self.file.save(state | {"exchange": exchange.state()} if self._site.state_dir else state)
 
-    def finish(self) -> None:
-        """In an agent's folder, which must not fill up, only private tensors outlast the run."""
-        if self._site.has_agents_folder and self._weights.private:
-            state = self.file.load(self._packages) or {}
+    def finish(self, layout: Layout, model: Tensor) -> None:
+        """Under an agent, keep the private tensors for any run that begins with the final model."""
+        turn = self._site.turn
+        state = self.file.load(self._packages) if turn and self._weights.private else None
+        if not (turn and state):
+            return
+        if state["private"]:
+            file = StateFile(turn.folder, _digest(layout, model), self._name, _LAYERS)
+            file.save({"private": state["private"]})
+        if self._site.has_agents_folder:  # It must not fill up with optimizer state.
             self.file.save({key: state[key] for key in _LASTING if key in state})
 
     def take_model(self, plan: pb.Plan, order: Order, data: Tensor) -> bool:
@@ -135,3 +165,10 @@ class Keeper:
             )
         self._weights.load(copy["data"])
         self._local.load_private(copy["private"])
+
+
+def _digest(layout: Layout, model: Tensor) -> str:
+    digest = hashlib.sha256()
+    for slot in layout.parameters:
+        digest.update(bytes_of(slot.view(model)))
+    return digest.hexdigest()[:16]

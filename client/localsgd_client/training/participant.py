@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
 
@@ -86,7 +86,9 @@ class Participant:
         site, ranks = self.site, self._ranks
         self._cleanup.callback(endpoint.unpin)
         if ranks.leads:
-            self.exchange = Exchange(endpoint, patience, site.policy, FolderStore(site.state_dir))
+            # Under an agent a site has one identity, whatever folder each of its scripts names.
+            keys = FolderStore(site.turn and site.turn.state_dir, site.state_dir)
+            self.exchange = Exchange(endpoint, patience, site.policy, keys)
         self._cleanup.callback(self.exchange.close)
         welcome = self._lead(Exchange.welcome)
         ranks.each(lambda: self._find_weights(welcome))
@@ -97,10 +99,8 @@ class Participant:
                 raise ModelError("the ranks of this site hold different models or frozen weights")
             if examples != found[0][1]:
                 raise SettingsError("`examples` is the whole site's, so every rank gives the same")
-        read = partial(self.keeper.read, cast(Exchange, self.exchange))
-        if state := share_state(read, self._spread, self.optimizers):
-            ranks.each(lambda: self.keeper.restore(state))
-        if not welcome.rounds:
+        self._restore(partial(self.keeper.read, cast(Exchange, self.exchange)))
+        if not (welcome.rounds or self.keeper.may_find_layers):
             ranks.each(self.keeper.require_trained_layers)
         file = StateFile(site.state_dir, welcome.run_id, endpoint.name, ".bookmark")
         self.bookmark.restore(ranks.first(lambda: self.bookmark.open(file)))
@@ -196,6 +196,10 @@ class Participant:
     def _lead(self, work: Callable[[Exchange], Result]) -> Result:
         """Do `work` on the first rank, and return its result on all."""
         return self._ranks.first(lambda: work(cast(Exchange, self.exchange)))
+
+    def _restore(self, read: Callable[[], dict[str, Any] | None]) -> None:
+        if state := share_state(read, self._spread, self.optimizers):
+            self._ranks.each(lambda: self.keeper.restore(state))
 
     def _find_weights(self, welcome: pb.Welcome) -> None:
         site, optimizers = self.site, [innermost(each) for each in self.site.optimizers]
@@ -306,7 +310,7 @@ class Participant:
                 self._stop_training()
                 self.finished = True
                 if self._ranks.leads:
-                    self.keeper.finish()
+                    self.keeper.finish(self._spread.whole.layout, self._model)
                 return
             self._take_model(order.plan, order)
             if order.plan.task != pb.Plan.TRAIN:
@@ -335,6 +339,10 @@ class Participant:
     def _take_model(self, plan: pb.Plan, order: Order) -> None:
         """Take the global model, show it to the user's functions, and get ready to step."""
         model_bytes = self._data[: self._weights.layout.nbytes]
+        if self.keeper.may_find_layers:
+            self._restore(partial(self.keeper.read_layers, self._spread.whole.layout, self._model))
+            if not plan.rounds:
+                self._ranks.each(self.keeper.require_trained_layers)
         self._spread.share_model(self._model, self._data)
         with masters_following(self.optimizers, has_stepped=self.steps.taken > 0):
             self._weights.load(self._data)

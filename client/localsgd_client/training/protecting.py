@@ -39,7 +39,8 @@ def protect(
             "shape every gradient; under `privacy`, start them afresh"
         )
     ledger = Ledger(privacy.data or name, run_id)
-    ledger.open(default_state_folder(), site.state_dir, is_named=bool(privacy.data))
+    state_dir = None if site.has_agents_folder else site.state_dir
+    ledger.open(default_state_folder(), state_dir, is_named=bool(privacy.data))
     with ExitStack() as on_failure:
         on_failure.callback(ledger.close)
         shared, random = weights.parameters(), SecretRandom()

@@ -8,6 +8,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from localsgd_client.connection.endpoint import Endpoint
+from localsgd_client.oversight.turn import Turn
 from localsgd_client.policy import Policy
 from localsgd_client.privacy.terms import Privacy
 from localsgd_client.training.metrics import Appraise, Evaluate
@@ -29,8 +30,8 @@ class Site:
     private: tuple[str, ...] = ()
     private_from: Path | None = None
     state_dir: Path | None
-    has_agents_folder: bool = False
-    """`state_dir` is that of `localsgd site`, because the script gave no other."""
+    turn: Turn | None = None
+    """From `localsgd site`, if that has started this process."""
     privacy: Privacy | None
     policy: Policy
     appraise: Appraise | None = None
@@ -38,15 +39,20 @@ class Site:
     answer: Callable[[str, pb.Report], None] | None = None
     """Puts a no-code site's answer to a plan's `question` in its report."""
 
+    @property
+    def has_agents_folder(self) -> bool:
+        """`state_dir` is the agent's folder for this run, because the script gave none."""
+        return self.turn is not None and self.state_dir == self.turn.folder
+
 
 def bound_by_policy(site: Site, endpoint: Endpoint) -> Site:
     """Return the site under its agent's rules, if it has one, and within its privacy budget."""
     if turn := endpoint.turn:
-        site = replace(site, policy=turn.bind(site.policy))
+        site = replace(site, policy=turn.bind(site.policy), turn=turn)
         # ZeRO's state cannot be saved, and a script that works alone must work under an agent.
         can_save = not any(hasattr(each, "consolidate_state_dict") for each in site.optimizers)
-        if can_save and site.state_dir in (None, turn.state_dir):
-            site = replace(site, state_dir=turn.state_dir, has_agents_folder=True)
+        if can_save and site.state_dir is None:
+            site = replace(site, state_dir=turn.folder)
     if site.privacy:
         return replace(site, privacy=site.privacy.within(site.policy))
     if site.policy.max_epsilon:

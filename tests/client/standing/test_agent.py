@@ -1,5 +1,6 @@
 """`localsgd site` against a mock of the hub, with commands that do not import torch."""
 
+import errno
 import io
 import json
 import re
@@ -174,18 +175,59 @@ def test_terms_that_change_for_the_worse_end_the_command(hub, stand, tmp_path):
     wait_for(lambda: not is_alive(pid))
 
 
-@pytest.mark.parametrize(("code", "activity"), [("pass", "EXITED"), ("sys.exit(1)", "FAILED")])
-def test_a_restarted_agent_does_nothing_twice(hub, stand, code, activity):
-    first = stand(python(code), restarts=0)
+@pytest.mark.parametrize(
+    ("code", "policy", "activity", "starts"),
+    [
+        ("pass", None, "EXITED", 1),
+        ("sys.exit(1)", None, "FAILED", 2),
+        ("pass", Policy(min_local_steps=21), "DECLINED", 1),
+    ],
+)
+def test_a_restarted_agent_takes_up_only_what_is_undone(hub, stand, code, policy, activity, starts):
+    first = stand(python(code), restarts=0, policy=policy)
     hub.offer(1)
     before = hub.wait(activity, 1)
     first.stop()
-    second = stand(python(code))
+    second = stand(python("pass"))
     wait_for(lambda: hub.states[-1].instance != before.instance)
-    assert hub.wait(activity, 1).reason == before.reason
+    hub.wait("EXITED", 1)
     hub.end()
     hub.wait("IDLE")
-    assert second.events(1).count("started") == 1
+    assert second.events(1).count("started") == starts
+
+
+def test_a_declined_run_is_taken_once_its_terms_are_mended(hub, stand):
+    stand(python("pass"), policy=Policy(min_local_steps=21))
+    hub.offer(1)
+    hub.wait("DECLINED", 1)
+    hub.offer(1, local_steps=21)
+    hub.wait("EXITED", 1)
+
+
+def test_the_runs_id_can_keep_its_files_apart(hub, stand, tmp_path):
+    stand(python("open(sys.argv[1], 'w')", tmp_path / "{RUN_ID}.out"))
+    hub.offer(1)
+    hub.wait("EXITED", 1)
+    assert (tmp_path / f"{run_id(1)}.out").exists()
+
+
+def test_an_agent_outlasts_a_full_disk_and_skips_no_approval(hub, stand, tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr("localsgd_client.standing.agent.STORAGE_PAUSE_SECONDS", 0)
+    agent = stand(python(WAITING, tmp_path), policy=Policy(approve=True))
+    hub.offer(1)
+    hub.wait("ASKING", 1)
+    approve(hub.address, agent.folder.record().code, **at_site(tmp_path))
+    (pid,) = pids(tmp_path, 1)
+    with monkeypatch.context() as full:
+        full.setattr("localsgd_client.oversight.log.flush_file", fail)
+        hub.end(Notice.STOPPED)
+        hub.offer(2)
+        wait_for(lambda: "cannot write" in hub.states[-1].reason and not is_alive(pid))
+    hub.wait("ASKING", 2)
+    assert "started" not in agent.events(2)
 
 
 def test_a_command_outlives_its_run_and_a_restart_of_the_hub(hub, stand, tmp_path):
@@ -213,22 +255,18 @@ def test_a_stopped_or_lingering_command_makes_way(hub, stand, tmp_path, outcome)
     assert hub.wait("RUNNING", 2).restarts == 0
 
 
-@pytest.mark.parametrize(
-    ("outcome", "private", "stays"),
-    [(Notice.FINISHED, 0, False), (Notice.FINISHED, 2, True), (Notice.STOPPED, 0, True)],
-)
-def test_only_state_that_is_of_no_more_use_goes(hub, stand, tmp_path, outcome, private, stays):
-    agent = stand(python("pass"))
-    hub.offer(1)
-    hub.wait("EXITED")
-    RunLog(agent.folder.run(run_id(1))).add("joined", private=private)
-    names = [f"alice-{run_id(1)}.pt", f"alice-{run_id(2)}.pt", f"bob-{run_id(1)}.pt"]
-    files = [tmp_path / "state" / name for name in [*names, "alice.identity"]]
-    for file in files:
-        file.touch()
-    hub.end(outcome)
+def test_only_state_that_is_of_no_more_use_goes(hub, stand):
+    endings = [(Notice.FINISHED, 0), (Notice.FINISHED, 2), (Notice.STOPPED, 2)]
+    agent, files = stand(python("pass"), policy=Policy(approve=True)), []
+    for number, (outcome, private) in enumerate(endings + [(Notice.STOPPED, 0)] * 6):
+        hub.offer(number)
+        hub.wait("ASKING", number)
+        RunLog(folder := agent.folder.run(run_id(number))).add("joined", private=private)
+        files.append(folder / "alice.pt")
+        files[-1].touch()
+        hub.end(outcome)
     hub.wait("IDLE")
-    assert [file.exists() for file in files] == [stays, True, True, True]
+    assert [file.exists() for file in files] == [False, True, True, False] + [True] * 5
 
 
 def test_what_is_approved_is_what_runs(hub, stand, tmp_path, capsys):

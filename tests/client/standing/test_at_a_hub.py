@@ -103,7 +103,7 @@ def test_a_script_gives_the_same_bits_through_kills_of_it_and_of_the_agent(hub, 
     Path("hold").unlink()
     log_of(hub, "rough")
     torch.testing.assert_close(hub.model("rough"), hub.model("calm"), rtol=0, atol=0)
-    states = [torch.load(path) for path in Path("state/localsgd").glob("*.pt")]
+    states = [torch.load(path) for path in Path("state").rglob("*.pt")]
     assert ["optimizers" in each for each in states] == [False, False]
     torch.testing.assert_close(*(each["private"] for each in states), rtol=0, atol=0)
     assert set(states[0]["private"]) == {"1.weight", "1.bias"}
@@ -121,7 +121,7 @@ def test_torchruns_workers_die_with_the_agent_and_the_next_carry_on(hub, stand):
     Path("hold").unlink()
     stand(line)
     log_of(hub, "ranks")
-    wait_for(lambda: not list(Path("state/localsgd").glob("*.pt")), "the state to be cleared")
+    wait_for(lambda: not list(Path("state").rglob("*.pt")), "the state to be cleared")
 
 
 @pytest.mark.slow
@@ -151,6 +151,32 @@ def test_the_manuals_policy_with_approval_and_two_no_code_runs(hub, stand):
     assert score["accuracy"] == fit["accuracy"] and "alone_accuracy" not in score
     listed = cli(*blocks(PAGE, "sh")[1].splitlines()[1].split()[1:]).stdout
     assert "declined  0 updates" in listed and "finished  3 updates" in listed
+
+
+@pytest.mark.slow
+def test_keys_and_private_layers_carry_through_secure_runs_of_other_sites(hub, stand):
+    """The script has a new `state_dir` in each run, and the site one identity."""
+    script = SCRIPT.replace('"alice.invite"', "sys.argv[1]").replace("import os", "import sys, os")
+    options = 'examples=28, state_dir=sys.argv[2], evaluate=lambda m: {"y": m(loader).mean()}'
+    Path("train.py").write_text(script.replace("examples=28", options))
+    Path("site.toml").write_text("secure_aggregation = true")
+    for name in "alice", "bob", "carol", "dave":
+        invite = hub.invite(name) if name != "alice" else "alice.invite"
+        flags = f"--state-dir {name} --policy site.toml"
+        stand(f"localsgd site {invite} {flags} -- python train.py {invite} own/{{RUN_ID}}")
+    secure, three = {"secure_aggregation": True, "config": RUN["config"]}, ["alice", "bob", "carol"]
+    hub.submit("first", sites=three, private=["1.*"], **RUN | secure)
+    other = RUN | secure | {"local_steps": 4}
+    hub.submit("second", sites=["alice", "bob", "dave"], private=["1.*"], **other)
+    hub.submit("check", sites=three, init_from="first", evaluate=True, **secure)
+    hub.submit("unfit", sites=three, init_from="second", evaluate=True, **secure)
+    runs = [hub.wait(name) for name in ("first", "second", "check", "unfit")]
+    assert [run.state for run in runs] == ["finished"] * 3 + ["failed"], runs
+    assert runs[2].metrics["y"] == pytest.approx(runs[0].metrics["y"])
+    assert "carol declined" in runs[3].reason
+    assert "all 4" in cli("peers", "alice.invite", "--state-dir", "alice").stdout
+    shown = cli("audit", "alice.invite", "second", "--state-dir", "alice").stdout
+    assert shown.count('sites ["alice", "bob", "dave"]') == 5
 
 
 def test_the_manuals_policy_is_one(tmp_path):

@@ -6,58 +6,17 @@ import pytest
 import torch
 
 import localsgd
-from harness import PATIENCE, ServerThread, free_port, wait_for
+from harness import PATIENCE, free_port, wait_for
 from localsgd import Policy
 from localsgd.commands.audit import audit
-from localsgd_client.connection import endpoint
 from localsgd_client.connection.endpoint import Endpoint
-from localsgd_client.connection.link import Patience, read_welcome
 from localsgd_client.connection.overseer import Overseer
-from localsgd_client.oversight import log
-from localsgd_client.oversight.turn import Turn, digest_of, terms_of
 from localsgd_client.policy import PolicyError
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.learner import Learner
 from support.sites import Site, final_model
 
 RULES = {"lr": {"min": 1e-5, "max": 1}, "net": ["small", 1], "tag": "plain", "note": "any"}
-
-
-@pytest.fixture
-def server(tmp_path):
-    servers = []
-
-    def start(**settings):
-        settings = {"clients": 1, "rounds": 3, "local_steps": 4} | settings
-        servers.append(ServerThread(tmp_path / f"run{len(servers)}", **settings).start())
-        return servers[-1]
-
-    yield start
-    for each in servers:
-        each.stop()
-
-
-@pytest.fixture
-def under_agent(monkeypatch, tmp_path):
-    """Give this process the turn that an agent would, and return the run's log."""
-
-    def begin(server, policy=None, approved=False):
-        run = read_welcome(Endpoint.parse(server.address, "other", True), Patience(PATIENCE))
-        turn = Turn(
-            site="alice",
-            run_id=run.run_id,
-            state_dir=tmp_path / "state",
-            folder=tmp_path / "log",
-            lease=tmp_path / "lease",
-            policy=policy,
-            approved=digest_of(terms_of(run)) if approved else None,
-        )
-        turn = Turn.model_validate_json(*turn.variables().values())
-        for module in endpoint, log:
-            monkeypatch.setattr(module, "current_turn", lambda: turn)
-        return log.RunLog(turn.folder)
-
-    return begin
 
 
 @pytest.mark.parametrize(
@@ -158,6 +117,17 @@ def test_overlap_takes_the_policys_steps_too(server):
     assert min(record.clients[0].steps for record in run.rounds()) == 70
 
 
+def test_a_proximal_term_cannot_undo_the_policys_steps(server):
+    """At a rate of 0.1, a weight of 10 leaves nothing in the update but the last gradient."""
+    policy = Policy(min_local_steps=4)
+    run = server(algorithm="fedprox", proximal=10)
+    with pytest.raises(localsgd.AccessError, match="lower `proximal`"):
+        Site(run, "alice", policy=policy).done.result(PATIENCE)
+    assert run.rounds() == []
+    run = server(algorithm="fedprox", proximal=1)
+    final_model(run, [Site(run, "alice", policy=policy)])
+
+
 def test_an_epoch_that_is_too_short_is_not_sent(server):
     run, model = server(local_epochs=1), torch.nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
@@ -221,14 +191,14 @@ def test_the_agents_budget_binds_the_script(server, under_agent):
     assert 1.9 < spent[-1]["epsilon"] <= 2 and spent[-1]["delta"] == 1e-5
 
 
-def test_under_an_agent_a_script_outwaits_its_own_timeouts(server, under_agent, caplog, tmp_path):
+def test_under_an_agent_a_script_outwaits_its_own_timeouts(server, under_agent, caplog):
     run = server()
-    under_agent(run)
+    own = under_agent(run)
     run.stop()
     alice = Site(run, "alice", connect_timeout=0.01)
     wait_for(lambda: "waiting for the coordinator" in caplog.text or alice.done.done())
     final_model(run.start(), [alice])
-    assert len(list((tmp_path / "state").glob("alice-*.pt"))) == 1
+    assert len(list(own.path.parent.glob("alice-*.pt"))) == 1
 
 
 def test_approval_is_never_skipped_in_silence(server):
