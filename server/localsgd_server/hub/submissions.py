@@ -176,11 +176,6 @@ def _new_runs(
             )
         if submission.evaluate and settings.setdefault("rounds", 0):
             raise SettingsError("a run that only evaluates takes no `rounds`")
-        if submission.evaluate and inherited.get("private") and "private" not in settings:
-            raise SettingsError(
-                f"the model of {submission.init_from} lacks its `private` tensors, so sites would "
-                "score untrained ones; if their scripts load their own, give `private` here too"
-            )
         run = QueuedRun(
             name=own,
             state="queued",

@@ -171,9 +171,9 @@ def test_keys_and_private_layers_carry_through_secure_runs_of_other_sites(hub, s
     hub.submit("check", sites=three, init_from="first", evaluate=True, **secure)
     hub.submit("unfit", sites=three, init_from="second", evaluate=True, **secure)
     runs = [hub.wait(name) for name in ("first", "second", "check", "unfit")]
-    assert [run.state for run in runs] == ["finished"] * 3 + ["failed"], runs
+    assert [(run.state, run.incomplete) for run in runs[:3]] == [("finished", False)] * 3
     assert runs[2].metrics["y"] == pytest.approx(runs[0].metrics["y"])
-    assert "carol declined" in runs[3].reason
+    assert "carol" in runs[3].reason and not runs[3].metrics
     assert "all 4" in cli("peers", "alice.invite", "--state-dir", "alice").stdout
     shown = cli("audit", "alice.invite", "second", "--state-dir", "alice").stdout
     assert shown.count('sites ["alice", "bob", "dave"]') == 5

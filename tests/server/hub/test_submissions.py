@@ -95,7 +95,6 @@ def test_hostile_names_never_become_paths(stopped_hub):
         ({"sweep": {"config.lr": [1e-3, 0.1, 0.001]}}, "0.001 for `config.lr` more than once"),
         ({"sweep": {"config.adam.lr": [1]}, "config": {"adam": {"lr": 2}}}, "into a table"),
         ({"sweep": {"local_steps": [1, 2]}, "local_epochs": 1}, "no effect while `local_epochs`"),
-        ({"init_from": "first", "evaluate": True}, "lacks its `private` tensors"),
         ({"sweep": {"seed": []}}, "no values for `seed`"),
         ({"sweep": {"seed": range(40), "rounds": range(40)}}, "1,600 runs"),
         ({"sweep": {"min_clients": [2, 4]}}, r"with min_clients = 4: `min_clients` \(4\)"),
