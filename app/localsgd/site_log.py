@@ -11,7 +11,7 @@ from localsgd.wording import printable
 from localsgd_client.oversight.log import Entry, RunLog
 
 _OUTCOMES = ("declined", "refused", "failed")
-_STATES = (*_OUTCOMES, "offered", "asking", "started", "joined", "exited", "finished", "stopped")
+_STATES = (*_OUTCOMES, "joined", "exited", "finished", "stopped")
 
 
 @dataclass
@@ -37,7 +37,9 @@ def summarise(log: RunLog) -> RunSummary:
         elif event == "sent" and isinstance(nbytes := entry.get("bytes"), int):
             summary.nbytes += nbytes
             summary.updates += "steps" in entry.get("report", ())
-        elif event in _STATES and summary.state not in _OUTCOMES:
+        elif event in ("asking", "started") or (
+            event in _STATES and summary.state not in _OUTCOMES
+        ):
             summary.state = event
     return summary
 

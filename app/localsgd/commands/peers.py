@@ -15,7 +15,7 @@ def peers(invite: Path, *, state_dir: Path | None = None, forget: str | None = N
     invite
         This site's invite.
     state_dir
-        The folder that the site keeps its state in, if it was given one.
+        The folder that `localsgd site` was given, or else the site's script, if any.
     forget
         A peer that has lost its key. The next key that it shows is accepted.
     """

@@ -36,10 +36,11 @@ def site(
         This site's invite file, or HOST:PORT with --name and --insecure.
     command
         After `--`, a program and its arguments. It is started as it stands, without a shell.
+        Only {RUN_ID} in it is replaced, by the run's id.
     policy
         A TOML file with what this site accepts, and with any named tasks.
     state_dir
-        Where to keep the site's log, and the state of a command that names no folder itself.
+        Where to keep the site's log and keys, and the state of a command that names no folder.
         Default: the user's state folder.
     restarts
         How often to start a crashed command again in one run.

@@ -121,7 +121,7 @@ class Keeper:
         state = self.file.load(self._packages) if turn and self._weights.private else None
         if not (turn and state):
             return
-        if state["private"]:
+        if state["private"] and max(state["marks"]):  # A run of no rounds has trained none.
             file = StateFile(turn.folder, _digest(layout, model), self._name, _LAYERS)
             file.save({"private": state["private"]})
         if self._site.has_agents_folder:  # It must not fill up with optimizer state.
