@@ -71,7 +71,7 @@ class Ledger:
     def open(self, home: Path, state_dir: Path | None, *, is_named: bool) -> None:
         """Lock and read every copy. Unless the user `is_named` the data, the name is a guess."""
         turn = current_turn()
-        folders = filter(None, (state_dir, turn and turn.state_dir, home))
+        folders = filter(None, (state_dir, turn.state_dir if turn else None, home))
         try:
             for folder in dict.fromkeys(each.resolve() for each in folders):
                 try:

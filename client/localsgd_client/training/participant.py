@@ -87,7 +87,7 @@ class Participant:
         self._cleanup.callback(endpoint.unpin)
         if ranks.leads:
             # Under an agent a site has one identity, whatever folder each of its scripts names.
-            keys = FolderStore(site.turn and site.turn.state_dir, site.state_dir)
+            keys = FolderStore(site.turn.state_dir if site.turn else None, site.state_dir)
             self.exchange = Exchange(endpoint, patience, site.policy, keys)
         self._cleanup.callback(self.exchange.close)
         welcome = self._lead(Exchange.welcome)

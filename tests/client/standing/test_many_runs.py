@@ -32,10 +32,12 @@ def headed(run, slope=1.0, **options):
     return model
 
 
-@pytest.mark.parametrize("has_folder", [False, True])
-def test_an_earlier_model_comes_with_its_private_layers(server, under_agent, tmp_path, has_folder):
-    options = {"state_dir": tmp_path / "own"} if has_folder else {}
-    under_agent(first := server())
+@pytest.mark.parametrize(
+    ("folder", "settings"), [(None, {"compression": "int8"}), ("own", {"algorithm": "scaffold"})]
+)
+def test_an_earlier_model_has_its_private_layers(server, under_agent, tmp_path, folder, settings):
+    options = {"state_dir": folder and tmp_path / folder}
+    under_agent(first := server(**settings))
     trained = headed(first, **options)
     under_agent(second := server(rounds=1))
     headed(second, slope=-2, **options)
