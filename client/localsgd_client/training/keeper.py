@@ -23,7 +23,6 @@ from localsgd_protos import training_pb2 as pb
 
 logger = logging.getLogger("localsgd.client")
 
-_LASTING = ("private", "marks", "rollbacks")
 _LAYERS = ".layers"
 
 
@@ -45,7 +44,7 @@ class Keeper:
         self._packages = {type(each).__module__.partition(".")[0] for each in optimizers} - {
             "torch"
         }
-        self._has_restored = False
+        self._has_restored = self._has_warned = False
         self._rollbacks: int | None = None
         """As the last model had it. None until this site has taken a model, or restored a state."""
 
@@ -60,7 +59,7 @@ class Keeper:
             self._local.require_saveable()
         if site.state_dir or self._trained_shapes:
             self.file.make_folder()
-        if (site.state_dir or self._weights.private) and (state := self.file.load(self._packages)):
+        if (site.state_dir or self._weights.private) and (state := self._load()):
             if chain := state.pop("exchange", None):
                 exchange.restore(chain)
             return {"rollbacks": 0} | state
@@ -70,6 +69,23 @@ class Keeper:
         if not (private := earlier.get("private")):
             raise StorageError(f"`private_from`: {site.private_from} holds no private tensors")
         return {"private": private, "rollbacks": None}
+
+    def _load(self) -> dict[str, Any] | None:
+        try:
+            return self.file.load(self._packages)
+        except StorageError as error:
+            if self._weights.private:
+                raise
+            self._do_without(error)
+            return None
+
+    def _do_without(self, error: StorageError) -> None:
+        """The script did not ask an agent to keep its optimizer's state, so that cannot stop it."""
+        if not self._site.has_agents_folder:
+            raise error
+        if not self._has_warned:
+            logger.warning("the optimizer's state does not outlast a restart (%s)", error)
+        self._has_warned = True
 
     @property
     def may_find_layers(self) -> bool:
@@ -102,7 +118,11 @@ class Keeper:
             )
 
     def restore(self, state: dict[str, Any]) -> None:
-        self._local.restore(state)
+        try:
+            self._local.restore(state)
+        except StorageError as error:  # A resumed run's `config` may choose another optimizer.
+            self._do_without(error)
+            self._local.restore(_lasting(state))
         self._best.restore(state)
         self.batch_norms.restore(state)
         self._rollbacks, self._has_restored = state["rollbacks"], True
@@ -113,7 +133,12 @@ class Keeper:
         return state | self._best.state() | self.batch_norms.state() if everything else state
 
     def write(self, state: dict[str, Any], exchange: Exchange) -> None:
-        self.file.save(state | {"exchange": exchange.state()} if self._site.state_dir else state)
+        whole = state | {"exchange": exchange.state()} if self._site.state_dir else state
+        try:
+            self.file.save(whole)
+        except StorageError as error:
+            self._do_without(error)
+            self.file.save(_lasting(state))
 
     def finish(self, layout: Layout, model: Tensor) -> None:
         """Under an agent, keep the private tensors for any run that begins with the final model."""
@@ -125,7 +150,7 @@ class Keeper:
             file = StateFile(turn.folder, _digest(layout, model), self._name, _LAYERS)
             file.save({"private": state["private"]})
         if self._site.has_agents_folder:  # It must not fill up with optimizer state.
-            self.file.save({key: state[key] for key in _LASTING if key in state})
+            self.file.save(_lasting(state))
 
     def take_model(self, plan: pb.Plan, order: Order, data: Tensor) -> bool:
         """Note a new global model, and drop any training that diverged. Return whether any did."""
@@ -165,6 +190,10 @@ class Keeper:
             )
         self._weights.load(copy["data"])
         self._local.load_private(copy["private"])
+
+
+def _lasting(state: dict[str, Any]) -> dict[str, Any]:
+    return {key: state[key] for key in ("private", "marks", "rollbacks") if key in state}
 
 
 def _digest(layout: Layout, model: Tensor) -> str:

@@ -100,7 +100,8 @@ class Participant:
             if examples != found[0][1]:
                 raise SettingsError("`examples` is the whole site's, so every rank gives the same")
         self._restore(partial(self.keeper.read, cast(Exchange, self.exchange)))
-        if not (welcome.rounds or self.keeper.may_find_layers):
+        self._seeks_layers = ranks.first(lambda: self.keeper.may_find_layers)
+        if not (welcome.rounds or self._seeks_layers):
             ranks.each(self.keeper.require_trained_layers)
         file = StateFile(site.state_dir, welcome.run_id, endpoint.name, ".bookmark")
         self.bookmark.restore(ranks.first(lambda: self.bookmark.open(file)))
@@ -339,7 +340,8 @@ class Participant:
     def _take_model(self, plan: pb.Plan, order: Order) -> None:
         """Take the global model, show it to the user's functions, and get ready to step."""
         model_bytes = self._data[: self._weights.layout.nbytes]
-        if self.keeper.may_find_layers:
+        if self._seeks_layers:
+            self._seeks_layers = False
             self._restore(partial(self.keeper.read_layers, self._spread.whole.layout, self._model))
             if not plan.rounds:
                 self._ranks.each(self.keeper.require_trained_layers)

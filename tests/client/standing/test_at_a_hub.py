@@ -23,7 +23,8 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs process g
 
 PAGE = ROOT / "docs" / "standing-site.md"
 # While the file `hold` is there, it stops in the middle of round 3, and says so.
-SCRIPT = """import os, time, torch, localsgd
+SCRIPT = """import os, logging, time, torch, localsgd
+logging.basicConfig(level="INFO")
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Linear(3, 1))
 optimizer = torch.optim.Adam(model.parameters(), localsgd.config("alice.invite")["lr"])
@@ -110,7 +111,7 @@ def test_a_script_gives_the_same_bits_through_kills_of_it_and_of_the_agent(hub, 
 
 
 @pytest.mark.slow
-def test_torchruns_workers_die_with_the_agent_and_the_next_carry_on(hub, stand):
+def test_torchruns_workers_die_with_the_agent_and_the_next_carry_on(hub, stand, capfd):
     line = "localsgd site alice.invite -- python -m torch.distributed.run --standalone "
     agent = stand(line := line + "--nproc-per-node 2 train.py")
     Path("hold").touch()
@@ -122,6 +123,10 @@ def test_torchruns_workers_die_with_the_agent_and_the_next_carry_on(hub, stand):
     stand(line)
     log_of(hub, "ranks")
     wait_for(lambda: not list(Path("state").rglob("*.pt")), "the state to be cleared")
+    hub.submit("headed", private=["1.*"], **RUN)
+    hub.submit("further", init_from="headed", **RUN)
+    log_of(hub, "further")
+    assert f"layers are those of the run {hub.run('headed').run_id}" in capfd.readouterr().err
 
 
 @pytest.mark.slow

@@ -55,6 +55,28 @@ def test_an_earlier_model_has_its_private_layers(server, under_agent, tmp_path, 
         headed(unknown, **options)
 
 
+@pytest.mark.parametrize(
+    ("kept", "second"),
+    [(lambda: 0, torch.optim.SGD), (np.ones(1), torch.optim.SGD), (0, torch.optim.Adam)],
+    ids=["unwritable", "unreadable", "another optimizer"],
+)
+def test_state_that_a_script_never_asked_for_cannot_stop_it(server, under_agent, kept, second):
+    under_agent(run := server())
+    for kind in torch.optim.SGD, second:
+        model = torch.nn.Linear(1, 1)
+        optimizer = kind(model.parameters(), lr=0.1)
+        if kind is torch.optim.SGD:
+            optimizer.state[model.bias]["own"] = kept
+        with run.join("alice", model, optimizer) as joined:
+            first_round = joined.round
+            for batch in joined.batches(torch.ones(1, 1)):
+                model(batch).backward()
+                optimizer.step()
+                if (first_round, joined.round) == (0, 1):
+                    joined.leave()
+    assert (first_round, joined.finished) == (1, True)
+
+
 @pytest.mark.parametrize("kind", BOTH)
 def test_a_trainer_resumes_from_no_other_runs_checkpoint(server, under_agent, tmp_path, kind):
     def train(resume):
