@@ -43,7 +43,14 @@ def command(stopped_hub, capsys):
 
 
 def test_a_sweep_has_each_combination_and_keeps_the_other_values(stopped_hub, command):
-    flags = ["--sweep", "local-steps=5,auto", "--sweep", 'config.lr=1e-3,"a,b"', "--config", "wd=.2"]
+    flags = [
+        "--sweep",
+        "local-steps=5,auto",
+        "--sweep",
+        'config.lr=1e-3,"a,b"',
+        "--config",
+        "wd=.2",
+    ]
     assert "Queued s-1 to s-4, for alice, bob." in command(
         "submit", "--name", "s", "--sites", "bob,alice", *flags
     )
