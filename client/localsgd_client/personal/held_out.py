@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from localsgd_client.model.modes import in_mode
 from localsgd_client.personal.batches import count_rows, map_tensors, to_device, without_rows
 from localsgd_common.errors import DataError, SettingsError
 
@@ -53,8 +54,7 @@ class HeldOut:
     @torch.no_grad()
     def losses(self) -> tuple[Tensor, Tensor]:
         """Return each part's mean loss, and its number of rows."""
-        self._model.eval()
-        with same_randomness(self._device):
+        with in_mode(self._model, training=False), same_randomness(self._device):
             losses, sizes = zip(*map(self._parts_of, self.batches), strict=True)
         return torch.cat(losses), torch.cat(sizes).double()
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from localsgd_client.model.modes import in_mode
 from localsgd_client.personal.batches import endless
 from localsgd_client.personal.held_out import Loss, call_loss, same_randomness
 from localsgd_common.errors import ModelError, SettingsError
@@ -52,19 +53,17 @@ class Tuner:
     @contextlib.contextmanager
     def borrowing(self) -> Iterator[None]:
         """Put back modes, gradients and buffers; and after an error, the weights too."""
-        modes = [(module, module.training) for module in self._model.modules()]
         gradients = [each.grad for each in self.parameters]
-        try:
-            yield
-        except BaseException:
-            self.global_weights.restore()
-            raise
-        finally:
-            self.global_buffers.restore()
-            for module, training in modes:
-                module.training = training
-            for parameter, gradient in zip(self.parameters, gradients, strict=True):
-                parameter.grad = gradient
+        with in_mode(self._model, training=True):
+            try:
+                yield
+            except BaseException:
+                self.global_weights.restore()
+                raise
+            finally:
+                self.global_buffers.restore()
+                for parameter, gradient in zip(self.parameters, gradients, strict=True):
+                    parameter.grad = gradient
 
     @torch.enable_grad()
     def tune(
@@ -76,7 +75,6 @@ class Tuner:
         whatever the scale of the loss. The rate falls to zero, which ends the batches' noise.
         """
         self.global_weights.restore()
-        self._model.train()
         for module in self._model.modules():
             if getattr(module, "track_running_stats", False):
                 module.eval()

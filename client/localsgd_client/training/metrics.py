@@ -6,6 +6,7 @@ from typing import SupportsFloat
 import torch
 from torch import Tensor, nn
 
+from localsgd_client.model.modes import in_mode
 from localsgd_common.errors import SettingsError
 from localsgd_common.limits import MAX_METRIC_NAME, MAX_METRICS
 from localsgd_protos import training_pb2 as pb
@@ -67,14 +68,8 @@ def add_appraisal(
 
 def show_model(model: nn.Module, function: Callable[[nn.Module], object]) -> object:
     """Call `function` without gradients, and leave each module in the mode that it was in."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            return function(model)
-    finally:
-        for module, training in modes:
-            module.training = training
+    with in_mode(model, training=False), torch.no_grad():
+        return function(model)
 
 
 def read_metrics(results: object, function: str) -> dict[str, float]:

@@ -15,6 +15,7 @@ from harness import ServerThread
 from localsgd import personalize
 from localsgd_client.personal.contest import Contest
 from localsgd_client.personal.held_out import HeldOut
+from localsgd_client.training.metrics import show_model
 
 CPU = torch.device("cpu")
 
@@ -98,6 +99,36 @@ def test_a_site_with_other_class_shares_and_few_rows_moves_only_the_biases():
     before = state(model)
     assert personalize(model, loss, batch(20), batch(40), steps=20).is_personal
     assert model.weight.equal(before["weight"]) and model.bias[1] > model.bias[0] + 1
+
+
+class Merging(nn.Linear):
+    """Like loralib's layers, it folds its trainable part into the frozen weight in eval mode."""
+
+    def __init__(self):
+        super().__init__(4, 2)
+        self.requires_grad_(False)
+        self.change, self.is_merged = nn.Parameter(torch.randn(2, 4)), False
+
+    def train(self, mode=True):
+        if mode == self.is_merged:
+            self.weight.data += self.change.data * (-1 if mode else 1)
+            self.is_merged = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return super().forward(x) + (0 if self.is_merged else x @ self.change.T)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_a_layer_that_merges_its_weights_for_evaluation_keeps_its_frozen_part(training):
+    model, held_out = nn.Sequential(Merging()), rows(200)
+    frozen = model[0].weight.clone()
+    choice = personalize(model.train(training), loss, loader(64), [held_out], steps=20)
+    assert show_model(model, lambda seen: loss(seen, held_out).item()) == pytest.approx(
+        choice.personal_loss, rel=1e-4
+    )
+    assert model[0].is_merged != training
+    torch.testing.assert_close(model.train()[0].weight, frozen)
 
 
 def test_only_trainable_parameters_change():
