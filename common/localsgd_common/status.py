@@ -72,6 +72,9 @@ class RoundRecord(BaseModel):
     finished_at: float = Field(description="Seconds since the Unix epoch.")
     seconds: float
     local_steps: int
+    site_rate: float = Field(
+        default=0.0, description="The sites' mean learning rate; 0 if unknown."
+    )
     correction: str = Field(description="`none`, `proximal` or `control`.")
     correction_strength: float = Field(
         default=0.0, description="The share of c − c_m that was applied."
@@ -86,10 +89,9 @@ class RoundRecord(BaseModel):
     summed: Summed = {}
     config: dict[str, JsonValue] = Field(default={}, description="The `config` that sites had.")
     update_norm: float = Field(description="The length of the mean update.")
-    agreement: float | None = Field(
+    slope_left: float | None = Field(
         default=None,
-        description="Cosine between the mean update and the last one (under `overlap`, the one "
-        "before); measured for `auto`.",
+        description="Under `auto`, the share of the slope along its last step that remains.",
     )
     drift: float = Field(description="Mean squared distance of the clients from their average.")
     noise: float = Field(

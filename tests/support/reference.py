@@ -140,25 +140,53 @@ def fedopt(sites, p, rate, steps, yogi):
         yield x
 
 
-def whiten(matrix, floor):
-    left, values, right = np.linalg.svd(matrix, full_matrices=False)
-    evened = (left * (values / (values**2 + floor * values[0] ** 2) ** 0.75)) @ right
+def whiten(matrix, moment, floor):
+    """Divide the rows by a second `moment`, which is raised by its last steep eigenvalue."""
+    values = np.linalg.eigvalsh(moment)[::-1]
+    raised = values[: min(16, len(matrix))][-1] + floor * np.linalg.norm(values)
+    evened = matrix @ np.linalg.inv(moment + raised * np.eye(len(moment)))
     return evened * np.linalg.norm(matrix) / np.linalg.norm(evened)
 
 
+def likeness(p, changes):
+    count = max(2, 1 / (p @ p))
+    shared = (mean(p, changes) ** 2).sum() / (p @ (changes**2).reshape(len(p), -1).sum(1))
+    return max(0, (count * shared - 1) / (count - 1))
+
+
+class Velocity:
+    """The momentum of `auto`, which takes updates at most twice as long as the last."""
+
+    def __init__(self):
+        self.value, self.length = 0, None
+
+    def ahead(self, change):
+        """Take in a mean update, and return Nesterov's step."""
+        length, kept = np.linalg.norm(change), 0
+        if self.length:
+            cosine = np.vdot(change, self.value) / length / np.linalg.norm(self.value)
+            kept = min(0.7, (length / self.length) ** 2) * min(1, 1 + cosine)
+            change = change * min(1, 2 * self.length / length)
+        self.value, self.length = kept * self.value + change, np.linalg.norm(change)
+        return change + 0.7 * self.value
+
+
 def auto(sites, p, rate, steps, choices):
-    """What the docs say `auto` does, given each round's (strength, momentum, outer rate)."""
-    x, own, velocity = sites.start, np.zeros((len(p), *sites.start.shape)), 0
-    for strength, momentum, outer_rate in choices:
+    """What the docs say `auto` does, given each round's (strength, outer rate)."""
+    x, own = sites.start, np.zeros((len(p), *sites.start.shape))
+    velocity, moment = Velocity(), 0
+    for round, (strength, outer_rate) in enumerate(choices, 1):
         shifts = strength * (mean(p, own) - own)
         ends = [sites.descend(m, x, rate, steps, lambda y, s=s: s) for m, s in enumerate(shifts)]
         changes = np.array(ends) - x
         own = own + (0.7 if strength else 1) * (-changes / (rate * steps) - shifts - own)
-        change, count = mean(p, changes), 1 / (p @ p)
-        shared = (change**2).sum() / (p @ (changes**2).sum((1, 2)))
-        likeness = max(0, (count * shared - 1) / (count - 1))
-        velocity = momentum * velocity + change
-        x = x + outer_rate * whiten(change + momentum * velocity, 0.005 + 2 * likeness**4)
+        change, alike = mean(p, changes), likeness(p, changes)
+        moment = 0.9 * moment + change.T @ change / (change**2).sum()
+        floor = 0.002 + 0.1 * alike**4
+        step = whiten(velocity.ahead(change), moment, floor)
+        step = whiten(step.T, step @ step.T, floor + 0.02).T
+        plain = alike if round == len(choices) else 0
+        x = x + plain * change + (1 - plain) * outer_rate * step
         yield x
 
 

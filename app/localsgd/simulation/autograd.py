@@ -52,6 +52,8 @@ class _Trainee:
             self._paced = PacedScheduler(problem, self.optimizer, epoch_steps, self.tally)
 
     def begin(self, start: pb.Start, steps: int) -> None:
+        if start.plan.drop_momentum:
+            self.local.drop_momentum()
         self.batch_norms.take_model(start.plan, diverged=False)
         self.batch_norms.begin()
         if self._paced:

@@ -42,6 +42,8 @@ class Ahead:
         """Load the weights to step on from, and return their bytes."""
         assert self._lead is not None
         self._private_as_sent = self._local.copy_private()
+        if self._lead.plan.drop_momentum:
+            self._local.drop_momentum()
         with masters_following(self._optimizers):
             self._weights.load(self._lead.start)
         return self._lead.start

@@ -47,6 +47,7 @@ class Alignment:
         self.layer = layer
         self._is_shared = is_shared
         """Private statistics have no offset, but must suit the global weights all the same."""
+        self._started_from = self._running()
         self.forget()
 
     def forget(self) -> None:
@@ -54,17 +55,21 @@ class Alignment:
         self.ratio = torch.ones_like(self.offset)
         self._sent: Tensor | None = None
 
-    def compare(self) -> None:
-        """Set the last round's statistics against the global ones that the layer now holds."""
+    def compare(self, is_next: bool) -> None:
+        """Set the last round's statistics against the global ones that they were averaged into.
+
+        The layer holds those only if this round `is_next`. Later ones belong to other weights, so
+        a site that has sat out takes the ones that its own round started from.
+        """
         if self._is_shared and self._sent is not None and self._sent.isfinite().all():
-            mean, variance = self._running()
+            mean, variance = self._running() if is_next else self._started_from
             own_mean, own_variance = self._sent.to(mean)
             self.offset = ((own_mean - mean) / variance.sqrt()).clamp(-LIMIT, LIMIT)
             self.ratio = (own_variance / variance).sqrt().clamp(max=LIMIT)
 
     def begin(self) -> None:
         """Start a round from the global statistics that the layer holds."""
-        mean, variance = self._running()
+        mean, variance = self._started_from = self._running()
         self.offset, self.ratio, self._sent = self.offset.to(mean), self.ratio.to(mean), None
         self._gap = self.offset * variance.sqrt()
         self._expected = mean + self._gap, variance * self.ratio**2
@@ -203,12 +208,12 @@ class BatchNorms:
         self._sent_round = -1
 
     def take_model(self, plan: pb.Plan, diverged: bool) -> None:
-        """The model holds the global weights. Only those that followed our round tell us much."""
+        """The model holds the global weights. Learn from them how this site lies apart."""
         if diverged or not plan.global_batch_norm:
             self.forget()
-        elif plan.task == pb.Plan.TRAIN and plan.round == self._sent_round + 1:
+        elif plan.task == pb.Plan.TRAIN and plan.round > self._sent_round:
             for layer in self._layers:
-                layer.compare()
+                layer.compare(is_next=plan.round == self._sent_round + 1)
         self._plan = plan
 
     def begin(self) -> None:

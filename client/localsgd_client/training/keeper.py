@@ -163,6 +163,8 @@ class Keeper:
         else:
             self._local.return_to(round)
         self._local.mark(round, plan.sound_round)
+        if plan.drop_momentum:
+            self._local.drop_momentum()
         self.batch_norms.take_model(plan, went_back or order.diverged)
         if self._site.keep_best:
             copy = Copy(round=round, data=data.clone(), private=self._local.private)

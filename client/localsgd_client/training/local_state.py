@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from localsgd_client.model.tensors import Entry
 from localsgd_client.training.master_weights import master_keys, masters_following, refresh_masters
-from localsgd_client.training.optimizers import held_parameters
+from localsgd_client.training.optimizers import drop_momentum, held_parameters
 from localsgd_common.errors import ModelError, StorageError
 
 Values = dict[str, Tensor]
@@ -61,6 +61,9 @@ class LocalState:
                 group.update(first)
         for each in _nearest(list(self._marks), round):
             self.load_private(self._marks[each])
+
+    def drop_momentum(self) -> None:
+        drop_momentum(self.optimizers, (entry.tensor for entry in self._private.values()))
 
     def load_private(self, values: Mapping[str, Tensor]) -> None:
         for name, value in values.items():

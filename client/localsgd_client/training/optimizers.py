@@ -1,7 +1,7 @@
 """What localsgd needs to know of a user's optimizer, and which optimizers it refuses."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -103,6 +103,21 @@ def second_moments(optimizers: Sequence[Optimizer]) -> list[tuple[Tensor, float]
         if type(own := local(moment)) is Tensor and own.is_floating_point()
     ]
     return [(moment, float(total)) for moment, total in totals]
+
+
+def drop_momentum(optimizers: Sequence[Optimizer], private: Iterable[Tensor]) -> None:
+    """Zero the momentum of all but the `private` parameters, in the optimizers that name it so.
+
+    It points where the site was going from its own weights, which the average has replaced. It
+    would also reach the coordinator's momentum a round late, and two in a row oscillate.
+    """
+    kept = set(map(id, private))
+    for optimizer in optimizers:
+        for parameter, state in getattr(optimizer, "optim", optimizer).state.items():  # As ZeRO.
+            if id(parameter) not in kept and isinstance(state, dict):
+                for name in ("momentum_buffer", "exp_avg"):
+                    if isinstance(momentum := state.get(name), Tensor):
+                        momentum.zero_()
 
 
 def trained_parameters(optimizers: Sequence[Optimizer]) -> set[int]:

@@ -24,11 +24,16 @@ PATIENCE_ROUNDS, DOUBT_ROUNDS = 3, 10
 CONTROL_GAIN = 0.7
 MOMENTUM = 0.7
 # With that momentum, the lowest rate moves as far in the long run as plain averaging does.
-LOWEST_RATE, FIRST_RATE, HIGHEST_RATE, RATE_FACTOR = 0.3, 1.5, 4.0, 1.5
-# The cosine between successive mean updates.
-NOISY_BELOW, CREEPS_ABOVE = 0.6, 0.9
+LOWEST_RATE, HIGHEST_RATE, RATE_FACTOR = 0.3, 5.0, 1.5
+# Under `overlap`, a step that went too far shows only a round later.
+HIGHEST_DELAYED_RATE = 2.0
+# The first rate for unrelated sites, and for like ones, whose first step is then their average.
+FIRST_RATE, ALIKE_RATE = 2.5, 0.6
+# The share of the slope along the last step that is left after it.
+CREEPS_ABOVE = 0.5
+WARMING_ABOVE = 1.05
 COOLING_SHARE = 0.15
-LOWEST_FLOOR = 0.005
+LOWEST_FLOOR, ALIKE_FLOOR = 0.002, 0.1
 # A first guess of the steps past which more local work adds little to a round.
 USEFUL_STEPS, UNLIKE_SHARE = 40, 0.1
 STALL_SHARE = 0.3
@@ -45,6 +50,8 @@ class Strength(BaseModel):
     failures: int = 0
     plain_drift: float = 0.0
     """The drift per local step in the last uncorrected round."""
+    plain_rate: float = 0.0
+    """The sites' learning rate in that round."""
     plain_rejected: int = 0
     """Sites that diverged in that round, which is not the correction's fault."""
     doubted_until: int = 0
@@ -66,12 +73,14 @@ class Strength(BaseModel):
             return None
         if not self.strength:
             self.plain_drift, self.strength = drift, WEAKEST if self.failures else FIRST_STRENGTH
-            self.plain_rejected, self.useless = diverged, 0
+            self.plain_rate, self.plain_rejected, self.useless = record.site_rate, diverged, 0
             return f"{self._share()}: a trial, to see whether it keeps the sites closer together"
         if diverged > self.plain_rejected:
             if diverged > self.plain_rejected + 1 or record.round <= self.doubted_until:
                 return f"{self.give_up()}: clients diverged, perhaps because of it"
             self.doubted_until = record.round + DOUBT_ROUNDS
+        if record.site_rate > self.plain_rate > 0:  # A warm-up is not the correction's fault.
+            drift *= (self.plain_rate / record.site_rate) ** 2
         ratio = drift / self.plain_drift if self.plain_drift else 1.0
         share = f"{ratio:.0%}" if ratio >= 0.01 else "under 1%"
         reason = f"the sites drift apart {share} as much as without it"
@@ -100,42 +109,48 @@ class Strength(BaseModel):
 
 
 class Stride(BaseModel):
-    """The outer rate: it rises while successive mean updates agree, and falls when they clash."""
+    """The outer rate: it rises while steps fall short, and falls when they go too far."""
 
     rate: float = FIRST_RATE
     creeping: int = 0
-    """Rounds in a row, at this rate, whose mean updates have pointed the same way."""
+    """Rounds in a row, at this rate, whose steps have fallen short."""
     patience: int = 1
     """How many of those raise the rate. It doubles whenever a rise is taken back."""
     rose: bool = False
     local_steps: int = 0
     """H in the last round."""
+    site_rate: float = 0.0
+    """The sites' learning rate in the last round."""
 
     def begin(self, record: RoundRecord) -> None:
         """Sites that went the same way lose little by averaging, so the first step is short."""
-        self.rate = max(LOWEST_RATE, round(self.rate / (1 + likeness(record)), 2))
+        first = FIRST_RATE * (ALIKE_RATE / FIRST_RATE) ** likeness(record)
+        self.rate = min(self.rate, round(first, 2))
 
-    def observe(self, record: RoundRecord, rounds: int) -> str | None:
+    def observe(self, record: RoundRecord, rounds: int, highest: float) -> str | None:
         before, self.local_steps = self.local_steps, record.local_steps
+        # Under a warm-up the steps are short on purpose, and grow without any help.
+        warming = record.site_rate > WARMING_ABOVE * self.site_rate
+        self.site_rate = record.site_rate
         # A rate that rose while short rounds crept would throw a long round far too far.
         if 0 < 2 * before < record.local_steps and self.rate > FIRST_RATE:
             self.rate, self.creeping, self.rose = FIRST_RATE, 0, False
             self.begin(record)
             return f"{self.describe()}: rounds have become much longer"
-        if (cosine := record.agreement) is None:
+        if (left := record.slope_left) is None:
             return None
         ending = record.round > (1 - COOLING_SHARE) * rounds
-        self.creeping = self.creeping + 1 if cosine > CREEPS_ABOVE else 0
-        if self.creeping >= self.patience and self.rate < HIGHEST_RATE:
-            rate, course = min(HIGHEST_RATE, self.rate * RATE_FACTOR), "point the same way"
-        elif cosine < (NOISY_BELOW if ending else 0) and self.rate > LOWEST_RATE:
+        self.creeping = self.creeping + 1 if left > CREEPS_ABOVE and not warming else 0
+        if self.creeping >= self.patience and self.rate < highest:
+            rate, course = min(highest, self.rate * RATE_FACTOR), "fell short"
+        elif left < (CREEPS_ABOVE if ending else 0) and self.rate > LOWEST_RATE:
             rate = max(LOWEST_RATE, self.rate / RATE_FACTOR)
-            course = "undo each other" if cosine < 0 else "are noisy, and the run is about to end"
+            course = "went too far" if left < 0 else "was long for the end of a run"
             self.patience *= 2 if self.rose else 1
         else:
             return None
         self.rate, self.rose, self.creeping = round(rate, 2), rate > self.rate, 0
-        return f"{self.describe()}: successive rounds {course} (cosine {cosine:.2f})"
+        return f"{self.describe()}: the last step {course} ({left:.0%} of the slope is left)"
 
     def describe(self) -> str:
         return f"the model takes {self.rate:.0%} of the average update, with momentum {MOMENTUM:g}"
@@ -143,7 +158,7 @@ class Stride(BaseModel):
 
 def whitening_floor(record: RoundRecord) -> float:
     """Return a floor that rises as the sites agree: their main directions are then the signal."""
-    return LOWEST_FLOOR + 2 * likeness(record) ** 4
+    return LOWEST_FLOOR + ALIKE_FLOOR * likeness(record) ** 4
 
 
 class Period(BaseModel):
@@ -223,13 +238,19 @@ class Tuner(BaseModel):
     """The last decision of each controller, as a sentence."""
 
     def observe(
-        self, record: RoundRecord, diverged: int, settings: Settings, algorithm: Algorithm
+        self,
+        record: RoundRecord,
+        diverged: int,
+        settings: Settings,
+        algorithm: Algorithm,
+        highest_rate: float = math.inf,
     ) -> str | None:
         """Take in a round, in which `diverged` sites did, before its outer step is taken.
 
-        Return what changed and why.
+        Return what changed and why. The model may set a `highest_rate` for the outer step.
         """
         changes: dict[str, str | None] = {}
+        highest = min(highest_rate, HIGHEST_DELAYED_RATE if settings.overlap else HIGHEST_RATE)
         going_on, longer = record.round < settings.rounds, False
         if settings.local_steps == "auto" and going_on:
             if record.round == 1 and (algorithm.tuned or algorithm.correction != "control"):
@@ -245,7 +266,8 @@ class Tuner(BaseModel):
             measure_again |= settings.overlap and self.last_strength != record.correction_strength
             if algorithm.correction == "control" and going_on and not measure_again:
                 changes["correction"] = self.correction.observe(record, diverged)
-            changes["outer"] = self.outer.observe(record, settings.rounds)
+            changes["outer"] = self.outer.observe(record, settings.rounds, highest)
+        self.outer.rate = min(self.outer.rate, highest)
         news, self.news, self.last_strength = self.news, None, record.correction_strength
         return "; ".join(filter(None, [news, self._decide(record.round, changes)])) or None
 

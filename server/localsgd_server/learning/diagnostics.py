@@ -5,13 +5,10 @@ import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 
-from torch import Tensor
-
 from localsgd_common.limits import MAX_LOCAL_STEPS
 from localsgd_common.status import ClientRound, Metrics, RoundRecord
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.combine import Spread
-from localsgd_server.learning.global_model import Applied
 from localsgd_server.learning.updates import Turnout, Update
 
 # The sites' figures for their noise are expectations, which ignore that training undoes some of it.
@@ -66,12 +63,6 @@ def weighted_means(
     }
 
 
-def cosine(first: Tensor, second: Tensor) -> float | None:
-    first, second = first.double(), second.double()
-    lengths = float(first.norm() * second.norm())
-    return float(first.dot(second)) / lengths if 0 < lengths < math.inf else None
-
-
 def cancellation(record: RoundRecord) -> float:
     """Return the drift over what M unrelated updates would have, which is (M − 1)‖Δ‖²."""
     by_chance = _other_sites(record) * record.update_norm**2
@@ -111,18 +102,19 @@ def describe_round(
     updates: Sequence[Update],
     shares: Sequence[float],
     spread: Spread,
-    applied: Applied,
+    combined: float,
     turnout: Turnout,
     seconds: float,
 ) -> RoundRecord:
-    """Return the history's record of a round that has just been applied."""
+    """Return the record of a round, whose mean update has the squared length `combined`."""
     clients = []
-    step_sum = corrections = noise = 0.0
-    drift, combined = spread.drift, applied.length_squared
+    step_sum = site_rate = corrections = noise = 0.0
+    drift = spread.drift
     by_site = spread.by_site or [(0.0, 0.0)] * len(updates)
     for update, share, (norm_squared, dot) in zip(updates, shares, by_site, strict=True):
         report = update.report
         step_sum += share * report.step_sum
+        site_rate += share * report.peak_rate * min(1.0, report.effort / max(1, report.steps))
         corrections += share * report.correction_norm_squared
         noise += share * (1 - share) * report.noise_squared
         transfer = report.download_seconds + update.upload_seconds
@@ -164,6 +156,7 @@ def describe_round(
         finished_at=time.time(),
         seconds=seconds,
         local_steps=mean_steps if plan.seconds or plan.local_epochs else plan.local_steps,
+        site_rate=site_rate,
         correction=plan.correction,
         correction_strength=strength,
         outer_momentum=0.0,

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -15,18 +14,7 @@ from localsgd_common.model.layout import BUFFER, PARAMETER, allocate
 from localsgd_server.learning.combine import Combined
 from localsgd_server.learning.outer import OuterFactory
 
-SAMPLE_VALUES = 1 << 15
-
 Result = TypeVar("Result")
-
-
-@dataclass(frozen=True)
-class Applied:
-    """The combined change Δ that has just been applied."""
-
-    length_squared: float
-    sample: Tensor | None
-    """Evenly spaced values of Δ, if asked for: enough to compare its direction with another's."""
 
 
 class GlobalModel:
@@ -56,30 +44,29 @@ class GlobalModel:
         """Return the length of the parameters, which is not finite if any of them is not."""
         return float(self.parameters.dot(self.parameters).sqrt())
 
-    def apply(self, combined: Combined, rate: float, sample: bool = False) -> Applied:
-        """Take in the combined change, and take over the combined buffers.
+    def apply(self, combined: Combined, rate: float) -> float:
+        """Take in the combined change and buffers, and return the change's squared length.
 
         Without an outer optimizer the model moves by `rate` times the change. With one, the change
         becomes its gradient, and the model moves at `step`.
         """
-        stride = self.layout.parameter_count // SAMPLE_VALUES | 1
         gradient = self.parameters.grad
 
-        def apply_piece(piece: Piece) -> tuple[float, Tensor | None]:
+        def apply_piece(piece: Piece) -> float:
             change = combined.parameter_change(piece)
             if gradient is None:
                 self.parameters[piece.span].add_(change, alpha=rate)
             else:
                 torch.neg(change, out=gradient[piece.span])
-            return change.dot(change).item(), change[::stride].clone() if sample else None
+            return change.dot(change).item()
 
         pieces = self.framings.change().pieces
         trained = [piece for piece in pieces if piece.kind == PARAMETER]
-        squares, samples = zip(*_map(apply_piece, trained, combined.terms), strict=True)
+        squares = _map(apply_piece, trained, combined.terms)
         for piece in pieces:
             if piece.kind == BUFFER:
                 piece.view(self.published).copy_(combined.buffer_values(piece))
-        return Applied(sum(squares), torch.cat(samples) if sample else None)
+        return sum(squares)
 
     def step(self, idle: Collection[int]) -> None:
         """Take the outer optimizer's step, if there is one.

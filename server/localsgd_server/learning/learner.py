@@ -29,7 +29,7 @@ from localsgd_server.learning.aggregates import Aggregate, choose_aggregates, cl
 from localsgd_server.learning.auto import MOMENTUM, Tuner, whitening_floor
 from localsgd_server.learning.combine import ReadableUpdates
 from localsgd_server.learning.controls import DELAYED_GAIN, ControlMean, sections_for
-from localsgd_server.learning.diagnostics import cosine, describe_round
+from localsgd_server.learning.diagnostics import describe_round, likeness
 from localsgd_server.learning.forecast import Forecaster
 from localsgd_server.learning.global_model import GlobalModel
 from localsgd_server.learning.guard import RECENT_ROUNDS, Guard, Limit, Standing
@@ -38,6 +38,7 @@ from localsgd_server.learning.outer import OuterFactory, choose_outer
 from localsgd_server.learning.summed import Summed
 from localsgd_server.learning.updates import Turnout, Update
 from localsgd_server.learning.variances import Variances, growth_limit
+from localsgd_server.learning.whitening import Whitened
 
 
 @dataclass(frozen=True)
@@ -97,8 +98,6 @@ class Learner:
         self._parts = parts
         self._aggregates = choose_aggregates(settings, parts.aggregate)
         self._variances = Variances(framings)
-        self._samples: dict[str, Tensor | None] = dict.fromkeys(["last_sample", "older_sample"])
-        """Of the last round's combined change, and under `overlap` of the one before."""
         self._model_length = cache(self.model.length)
 
     def begin(self, examples: Mapping[str, int], plain_rates: Sequence[float]) -> None:
@@ -108,13 +107,12 @@ class Learner:
 
     def state(self) -> dict[str, Any]:
         """Return tensors and JSON values from which `restore` carries on bit for bit."""
-        return self.model.state() | {"memory": self.memory} | self._samples
+        return self.model.state() | {"memory": self.memory}
 
     def restore(self, state: Mapping[str, Any], rollbacks: int) -> bool:
         """Carry on from `state`. Return whether the run has gone back since it was saved."""
         self.model.restore(state)
         self.memory = Memory.model_validate(state["memory"])
-        self._samples = {name: state.get(name) for name in self._samples}
         if went_back := rollbacks != self.memory.rollbacks:
             # The sites' control variates come from rounds that no longer count.
             self.memory.rollbacks, self.memory.controls = rollbacks, ControlMean(broken=True)
@@ -153,8 +151,10 @@ class Learner:
             sound_round=memory.health.sound_round,
             correction="none" if uncorrected else algorithm.correction,
             lean_scale=memory.controls.lean_scale,
+            drop_momentum=algorithm.tuned,
         )
-        if settings.batch_norm == "global" or (algorithm.tuned and not settings.batch_norm):
+        aligns = settings.batch_norm == "global" or (algorithm.tuned and not settings.batch_norm)
+        if aligns and not self._is_one_shot():
             plan.global_batch_norm = True
             if asked := settings.clients_per_round:
                 plan.absent_share = max(0.0, 1 - asked / max(settings.clients, len(memory.counted)))
@@ -212,10 +212,8 @@ class Learner:
         """Return the outer learning rate and momentum."""
         algorithm, tuned = self.algorithm, self.memory.tuner.outer
         if algorithm.tuned:
-            rate = min(tuned.rate, self._variances.highest_rate(self.plan))
-            if self._settings.overlap:
-                rate *= self.memory.forecaster.pace
-            return algorithm.outer_lr * rate, MOMENTUM
+            pace = self.memory.forecaster.pace if self._settings.overlap else 1
+            return algorithm.outer_lr * tuned.rate * pace, MOMENTUM
         return algorithm.outer_lr, algorithm.outer_momentum
 
     # Judging
@@ -278,18 +276,20 @@ class Learner:
             memory.health.sound_round = memory.round
         weights = [self._weight(update.examples) for update in updates]
         combined = summed or self._combine(updates, weights)
-        rate, sample = self.algorithm.outer_lr, self.algorithm.tuned
+        rate = self.algorithm.outer_lr
         # A plain mean of finite weights is finite, and lies among them.
         before = self._model_length() if model.outer or rate > 1 else None
-        applied = model.apply(combined, rate, sample or settings.local_steps == "auto")
-        spread = combined.spread(applied.length_squared)
-        record = describe_round(plan, updates, combined.shares, spread, applied, turnout, seconds)
-        record.agreement = self._agreement(applied.sample)
+        squared = model.apply(combined, rate)
+        spread = combined.spread(squared)
+        record = describe_round(plan, updates, combined.shares, spread, squared, turnout, seconds)
+        if isinstance(model.outer, Whitened):
+            record.slope_left = model.outer.slope_left()
         record.advice = advise(record, settings)
         if settings.overlap:
             memory.forecaster.observe(record, updates)
         diverged = len(turnout.diverged)
-        record.decision = memory.tuner.observe(record, diverged, settings, self.algorithm)
+        highest = self._variances.highest_rate(plan)
+        record.decision = memory.tuner.observe(record, diverged, settings, self.algorithm, highest)
 
         self._step(record, _idle_everywhere(updates), before)
         if plan.correction == "control":
@@ -302,16 +302,6 @@ class Learner:
             raise BlownUpError("the weights have outgrown float16")
         self._count(updates)
         return record
-
-    def _agreement(self, sample: Tensor | None) -> float | None:
-        """Return the cosine between this change and the last one whose effect the sites had seen.
-
-        Under `overlap`, neighbouring rounds agree even while the model overshoots.
-        """
-        last, older = self._samples.values()
-        seen, older = (older, last) if self._settings.overlap else (last, None)
-        self._samples = {"last_sample": sample, "older_sample": older}
-        return None if sample is None or seen is None else cosine(sample, seen)
 
     def _weight(self, examples: int) -> float:
         return float(examples) if self._settings.weighting == "examples" else 1.0
@@ -346,6 +336,7 @@ class Learner:
             group.update(lr=rate, momentum=momentum)
             if self.algorithm.tuned:
                 group.update(floor=whitening_floor(record), local_steps=record.local_steps)
+                group["plain"] = self._plain_share(record)
         model.step(idle)
         self._model_length.cache_clear()
         if before is not None:
@@ -353,6 +344,16 @@ class Learner:
                 raise BlownUpError("the outer step left weights that are huge or not finite")
             if self._settings.guard:
                 check_outer_step(before, record.update_norm, after)
+
+    def _plain_share(self, record: RoundRecord) -> float:
+        """No round would mend a last step that overshot, so like sites end on their average."""
+        if record.round < self.plan.rounds:
+            return 0.0
+        return 1.0 if self._is_one_shot() else likeness(record)
+
+    def _is_one_shot(self) -> bool:
+        """Whether one round must give BatchNorm its statistics. Those suit only a plain average."""
+        return self._settings.rounds == 1 and bool(self._variances.names)
 
     def _count(self, updates: Sequence[Update]) -> None:
         memory, plan = self.memory, self.plan

@@ -25,9 +25,9 @@ FACTOR = 1000.0
 SUDDEN_FACTOR = 100.0
 # It must also have grown, since a site with few steps lags while variances fall from their first 1.
 GROWTH = 3.0
-# Over this last share of a run, `auto`'s outer rate falls from 1 to one that, with its momentum,
-# moves the model about as far as the sites had gone when they measured the statistics.
-SETTLING_SHARE, LAST_RATE = 0.4, 0.2
+# Over this last share of a run, `auto`'s outer rate falls from the highest to one that, with its
+# momentum, moves the model about as far as the sites had gone when they measured the statistics.
+SETTLING_SHARE, TOP_RATE, LAST_RATE = 0.4, 2.0, 0.2
 
 
 def growth_limit(growths: Sequence[float], is_trained: bool) -> Limit:
@@ -61,7 +61,7 @@ class Variances:
         if not self.names:
             return math.inf
         left = (plan.rounds - plan.round) / (SETTLING_SHARE * plan.rounds)
-        return round(min(1.0, max(LAST_RATE, left)), 2)
+        return round(max(LAST_RATE, TOP_RATE * min(1.0, left)), 2)
 
     def find_wild(
         self, updates: Sequence[Update], published: Tensor, is_trained: bool

@@ -131,6 +131,27 @@ def test_auto_trains_batch_norm_on_skewed_sites():
     assert accuracy() > accuracy(batch_norm="local") + 0.2
 
 
+def test_a_run_of_one_round_is_a_plain_average():
+    problem = digits_problem(perceptron)
+    auto, plain = (
+        simulate(problem, algorithm=name, rounds=1).model.state_dict()
+        for name in ("auto", "local-sgd")
+    )
+    torch.testing.assert_close(auto, plain)
+
+
+def test_a_site_that_has_sat_out_still_knows_how_it_lies_apart():
+    layer, inputs = nn.BatchNorm1d(3), batch(6400, 3)
+    norms = BatchNorms(layer, ())
+    for round in (1, 5):
+        norms.take_model(pb.Plan(round=round, global_batch_norm=True), diverged=False)
+        norms.begin()
+        outputs = layer(inputs)
+        norms.end()
+        layer.running_mean += 7  # By its next round, these belong to other weights.
+    torch.testing.assert_close(outputs, inputs, rtol=0.01, atol=0.05)
+
+
 def test_the_statistics_suit_the_global_model_after_long_rounds():
     """Under Adam, the layer before a BatchNorm drifts far in ways that the loss cannot see."""
     base = digits_problem(perceptron)

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from localsgd.simulation import Simulation, simulate
+from localsgd.simulation import Problem, Simulation, simulate
 from localsgd_common.errors import RunFailedError
 from localsgd_server.learning.auto import Strength, Stride, Tuner
-from localsgd_server.learning.whitening import whiten_
+from localsgd_server.learning.whitening import remember, whiten_
 from support import reference
 from support.fake_run import FakeRun
 from support.problems import SITES, digits_problem, softmax_problem, weights
@@ -21,23 +21,87 @@ def records(result):
     return [point.record for point in result.points]
 
 
-@pytest.mark.parametrize("shape", [(5, 40), (40, 5), (128, 128)])
+@pytest.mark.parametrize("shape", [(5, 14), (40, 5), (20, 200)])
 @pytest.mark.parametrize("scale", [1e-12, 1.0, 1e12])
-def test_whitening_matches_the_singular_value_decomposition(shape, scale):
-    random = np.random.default_rng(0)
-    matrix = random.normal(size=shape) * np.geomspace(1, 1e-3, shape[1])
-    found = torch.tensor(matrix * scale).float()
-    whiten_(found, 0.005)
-    np.testing.assert_allclose(found.double() / scale, reference.whiten(matrix, 0.005), atol=2e-3)
+def test_whitening_matches_the_inverse_of_the_whole_moment(shape, scale):
+    updates = np.random.default_rng(0).normal(size=(2, *shape)) * np.geomspace(1, 1e-3, shape[1])
+    moment, sketch = 0, None
+    for update in updates:
+        moment = 0.9 * moment + update.T @ update / (update**2).sum()
+        sketch = remember(sketch, found := torch.tensor(update * scale).float())
+    whiten_(found, sketch, 0.002)
+    expected = reference.whiten(updates[-1], moment, 0.002)
+    np.testing.assert_allclose(found.double() / scale, expected, atol=2e-3)
 
 
-def test_whitening_keeps_zeros_and_the_length_of_a_large_matrix():
-    matrix = torch.randn(300, 400)
-    matrix[:100] = 0
-    length = matrix.norm().item()
-    whiten_(matrix, 0.005)
-    assert not matrix[:100].any()
-    assert matrix.norm().item() == pytest.approx(length, rel=1e-4)
+def test_a_sketch_keeps_the_steep_directions_of_a_large_matrix():
+    dice, sizes, sketch = torch.Generator().manual_seed(0), 1 / torch.arange(1.0, 401), None
+    moment = torch.zeros(400, 400)
+    for _ in range(5):
+        update = torch.randn(300, 400, generator=dice) * sizes
+        moment = 0.9 * moment + update.T @ update / update.square().sum()
+        sketch = remember(sketch, update)
+    found, expected = (torch.linalg.eigvalsh(each)[-16:] for each in (sketch.T @ sketch, moment))
+    torch.testing.assert_close(found, expected, rtol=0.03, atol=0)
+
+
+def test_a_rounding_error_does_not_grow_once_the_sketch_is_full():
+    def trained(lr):
+        problem = digits_problem(lr=lr, dtype=torch.float64)
+        return simulate(problem, algorithm="auto", local_steps=3, rounds=8).model.state_dict()
+
+    torch.testing.assert_close(trained(0.1), trained(0.1 + 1e-16), rtol=0, atol=1e-11)
+
+
+def test_weights_that_no_site_moves_stay_where_they_are():
+    class Masked(nn.Linear):
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight.triu(), self.bias)
+
+    run = Simulation(digits_problem(lambda: Masked(64, 10)), algorithm="auto", local_steps=5)
+    run.step()
+    before = run.result.model.weight.clone()
+    run.step()
+    assert torch.equal(run.result.model.weight.tril(-1), before.tril(-1))
+    assert not torch.equal(run.result.model.weight, before)
+
+
+def worst_fall(result):
+    scores = np.array([point.metrics["accuracy"] for point in result.points])
+    return (np.maximum.accumulate(scores) - scores)[len(scores) // 5 :].max()
+
+
+def test_short_rounds_under_local_momentum_do_not_oscillate():
+    problem = digits_problem(lr=0.1, momentum=0.9)
+    result = simulate(problem, algorithm="auto", local_steps=1, rounds=50)
+    assert worst_fall(result) < 0.05
+    assert result.metrics["accuracy"] > 0.9
+
+
+def test_a_warm_up_neither_raises_the_rate_nor_ends_the_correction():
+    def warm_up(optimizer):
+        return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 50)
+
+    problem = replace(digits_problem(), scheduler=warm_up)
+    first, *rest = records(simulate(problem, algorithm="auto", local_steps=5, rounds=10))
+    assert first.site_rate == pytest.approx(0.1 * 3 / 50)
+    assert all(each.correction_strength and each.outer_lr <= first.outer_lr for each in rest)
+
+
+def test_momentum_does_not_carry_a_solved_problem_past_its_optimum():
+    dice = torch.Generator().manual_seed(0)
+    x = torch.randn(800, 10, generator=dice)
+    y = x @ torch.randn(10, 1, generator=dice) * 10 + torch.randn(800, 1, generator=dice)
+    problem = Problem(
+        model=lambda: nn.Linear(10, 1),
+        loss=nn.functional.mse_loss,
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.05),
+        clients=list(zip(x.chunk(4), y.chunk(4), strict=True)),
+        evaluate=lambda model: {"loss": nn.functional.mse_loss(model(x), y)},
+    )
+    for rounds in (1, 3):
+        result = simulate(problem, algorithm="auto", local_steps=50, rounds=rounds)
+        assert result.metrics["loss"] < 1.2  # The noise alone gives 1, and the first model 1,000.
 
 
 def test_auto_needs_far_fewer_rounds_on_digits_split_by_label():
@@ -62,9 +126,8 @@ def test_auto_neither_lurches_nor_dithers_under_local_momentum():
     pairs = [(x[y // 2 == site], y[y // 2 == site]) for site in range(5)]
     problem = replace(problem, clients=pairs, batch_size=16)
     result = simulate(problem, algorithm="auto", local_steps=20, rounds=30)
-    scores = np.array([point.metrics["accuracy"] for point in result.points])
-    assert scores[-1] > 0.9
-    assert (np.maximum.accumulate(scores) - scores)[6:].max() < 0.1
+    assert result.metrics["accuracy"] > 0.9
+    assert worst_fall(result) < 0.1
     assert sum(bool(record.decision) for record in records(result)) <= 12
 
 
@@ -76,10 +139,10 @@ def test_one_long_round_of_like_sites_is_about_as_good_as_their_average():
     assert auto["accuracy"] > plain["accuracy"] - 0.02
 
 
-@pytest.mark.parametrize(("round", "cosine", "rate"), [(50, 0.3, 1), (95, 0.3, 0.67), (95, 0.8, 1)])
-def test_only_a_noisy_run_is_damped_at_its_end(tmp_path, round, cosine, rate):
+@pytest.mark.parametrize(("round", "left", "rate"), [(50, 0.3, 1), (95, 0.3, 0.67), (95, 0.8, 1.5)])
+def test_only_a_noisy_run_is_damped_at_its_end(tmp_path, round, left, rate):
     stride = Stride(rate=1)
-    stride.observe(FakeRun(tmp_path).record(round, agreement=cosine), rounds=100)
+    stride.observe(FakeRun(tmp_path).record(round, slope_left=left), rounds=100, highest=5)
     assert stride.rate == rate
 
 
@@ -87,23 +150,25 @@ def test_only_a_noisy_run_is_damped_at_its_end(tmp_path, round, cosine, rate):
 def test_a_rate_that_rose_in_short_rounds_is_not_kept_for_long_ones(tmp_path, steps, falls):
     run, stride = FakeRun(tmp_path), Stride()
     for local_steps in [1] * 5 + [steps]:
-        stride.observe(run.record(2, agreement=0.99, local_steps=local_steps), rounds=100)
-    assert stride.rate <= 1.5 if falls else stride.rate == 4
+        stride.observe(
+            run.record(2, slope_left=0.99, local_steps=local_steps), rounds=100, highest=5
+        )
+    assert stride.rate <= 2.5 if falls else stride.rate == 5
 
 
 def test_a_rate_whose_rises_are_taken_back_settles(tmp_path):
     run, stride, changes = FakeRun(tmp_path), Stride(rate=1), 0
     for _ in range(1000):
-        record = run.record(2, agreement=0.95 if stride.rate < 1.2 else -0.5)
-        changes += bool(stride.observe(record, rounds=2000))
+        record = run.record(2, slope_left=0.95 if stride.rate < 1.2 else -0.5)
+        changes += bool(stride.observe(record, rounds=2000, highest=5))
     assert changes < 20
 
 
 def test_the_choices_of_an_earlier_version_carry_on(tmp_path):
     stored = {"outer": {"momentum": 0.4, "rate": 0.8, "agreement": 0.3}}
     tuner = Tuner.model_validate(stored | {"correction": {"strength": 0.25, "plain_drift": 1.0}})
-    record = FakeRun(tmp_path).record(9, drift=0.5, local_steps=1, update_norm=1, agreement=-0.1)
-    tuner.outer.observe(record, rounds=100)
+    record = FakeRun(tmp_path).record(9, drift=0.5, local_steps=1, update_norm=1, slope_left=-0.1)
+    tuner.outer.observe(record, rounds=100, highest=5)
     tuner.correction.observe(record, diverged=0)
     assert (tuner.outer.rate, tuner.correction.strength) == (0.53, 0.625)
 
@@ -114,7 +179,7 @@ def test_every_change_has_a_recorded_reason():
     for before, after in itertools.pairwise(found):
         for name in ("local_steps", "correction_strength"):
             assert getattr(before, name) == getattr(after, name) or ": " in before.decision
-        assert before.outer_lr == after.outer_lr or "successive rounds" in after.decision
+        assert before.outer_lr == after.outer_lr or "the last step" in after.decision
 
 
 def test_the_correction_follows_the_drift_and_tries_again_ever_later(tmp_path):

@@ -10,6 +10,8 @@ import torch
 
 import localsgd
 from harness import ServerThread, in_thread, results, wait_for
+from localsgd_server.learning.diagnostics import likeness
+from support.reference import Velocity
 
 FACTORS = {
     "algorithm": [
@@ -75,7 +77,7 @@ def reference(case, records, shared):
     algorithm = case["algorithm"]
     curvatures, centres = CURVATURES[:, :shared], CENTRES[:, :shared]
     x, own = np.zeros(shared), np.zeros((5, shared))
-    first, second, length = 0.0, 1e-6, np.inf
+    first, second, velocity = 0.0, 1e-6, Velocity()
     for record in records:
         asked = [int(client.name) for client in record.clients]
         strength = record.correction_strength if algorithm == "auto" else "scaff" in algorithm
@@ -87,10 +89,11 @@ def reference(case, records, shared):
             gradients += gradient / STEPS
         own[asked] += (0.7 if algorithm == "auto" and strength else 1) * (gradients - own[asked])
         change = combine(case["aggregate"], y - x, EXAMPLES[asked] / EXAMPLES[asked].sum())
-        if algorithm == "auto":  # An update may be at most twice as long as the last.
-            change = change * min(1, 2 * length / np.linalg.norm(change))
-            length = np.linalg.norm(change)
-        if algorithm in ("fedadam", "fedyogi"):
+        if algorithm == "auto":
+            plain = likeness(record) if record is records[-1] else 0
+            rate = min(0.3, record.outer_lr)  # These are vectors.
+            x = x + plain * change + (1 - plain) * rate * velocity.ahead(change)
+        elif algorithm in ("fedadam", "fedyogi"):
             first = 0.9 * first + 0.1 * change
             gap = change**2 - second
             second += 0.01 * (gap if algorithm == "fedadam" else change**2 * np.sign(gap))
@@ -98,11 +101,9 @@ def reference(case, records, shared):
         elif algorithm == "fedavgm":
             first = 0.9 * first + change
             x = x + first
-        elif algorithm in ("diloco", "auto"):
-            auto = (min(0.3, record.outer_lr), record.outer_momentum)  # These are vectors.
-            rate, momentum = auto if algorithm == "auto" else (0.7, 0.9)
-            first = momentum * first + change
-            x = x + rate * (change + momentum * first)
+        elif algorithm == "diloco":
+            first = 0.9 * first + change
+            x = x + 0.7 * (change + 0.9 * first)
         else:
             x = x + change
     return x

@@ -73,7 +73,7 @@ def test_a_correction_composes_with_outer_momentum(algorithm):
 def test_auto_does_what_its_records_say():
     result = simulate(softmax_problem(UNPENALISED), algorithm="auto", local_steps=H, rounds=8)
     records = [point.record for point in result.points]
-    choices = [(r.correction_strength, r.outer_momentum, r.outer_lr) for r in records]
+    choices = [(r.correction_strength, r.outer_lr) for r in records]
     assert len(set(choices)) > 2
     *_, expected = reference.auto(UNPENALISED, UNPENALISED.shares, RATE, H, choices)
     np.testing.assert_allclose(weights(result), expected, rtol=0, atol=1e-10)

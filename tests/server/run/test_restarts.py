@@ -151,7 +151,7 @@ CHANGES = [
     ({"aggregate": "trimmed-mean", "trim": 0.3, "evaluate_every": 1}, None),
     ({"aggregate": "clipped-mean", "clip": 1e-3}, lambda r: r.update_norm < 1.01e-3),
     ({"aggregate": "mean", "guard": False, "keep_rounds": 1}, None),
-    ({"outer_lr": 0.005, "guard": True}, lambda r: r.outer_lr <= 0.005),
+    ({"outer_lr": 0.005, "guard": True}, lambda r: r.outer_lr <= 0.025),
     ({"outer_momentum": 0.5}, lambda r: r.outer_momentum == 0.5),
     ({"clients_per_round": 2, "required": "carol"}, lambda r: names_in(r)[1:] == ["carol"]),
     ({"clients_per_round": None, "min_clients": 3, "clients": 3}, lambda r: len(r.clients) == 3),
