@@ -12,7 +12,9 @@ from localsgd_client.nocode.site import SiteData
 from localsgd_common.nocode.schema import MIN_ROWS, ColumnSummary, Moments, Summary, number_text
 
 
-def print_dry_run(site: SiteData, sent: Summary, *, secure: bool, exact_sums: bool) -> None:
+def print_dry_run(
+    site: SiteData, sent: Summary, *, secure: bool, exact_sums: bool, fits: bool
+) -> None:
     is_silent, source = sent.target is None, site.file
     summary = site.summary if is_silent else sent
     table = _table("Column", "Sent", "Stays here")
@@ -60,7 +62,7 @@ def print_dry_run(site: SiteData, sent: Summary, *, secure: bool, exact_sums: bo
     if not training.people.is_stated:
         console.print(printable(f"{site.people_note or unfound}."))
     later = _table("Later", "Sent")
-    for row in _later(site, sent, exact_sums):
+    for row in _later(site, sent, exact_sums, fits):
         later.add_row(*row)
     console.print()
     console.print(later)
@@ -72,6 +74,13 @@ def print_dry_run(site: SiteData, sent: Summary, *, secure: bool, exact_sums: bo
             "Updates are exact, and can show the number of events or the outcome of a person with "
             "a rare category. Secure aggregation hides which site that is; --epsilon bounds it."
         )
+    if fits and not sent.epsilon:
+        console.print(
+            "The masked sums trust the coordinator. One that alters its questions can single out "
+            "a row, even under secure aggregation. From honest totals it can tell that a rare "
+            "value or pair of values occurs, and may estimate the row and outcome of a person "
+            "who is left out. --no-fit keeps these sums here."
+        )
 
 
 def _table(*headings: str) -> Table:
@@ -81,7 +90,7 @@ def _table(*headings: str) -> Table:
     return table
 
 
-def _later(site: SiteData, sent: Summary, exact: bool) -> Iterator[tuple[str, str]]:
+def _later(site: SiteData, sent: Summary, exact: bool, fits: bool) -> Iterator[tuple[str, str]]:
     """Yield when, and what, for all that follows the summary."""
     yield "on joining", "its name, its device and the count above"
     if sent.epsilon:
@@ -92,7 +101,11 @@ def _later(site: SiteData, sent: Summary, exact: bool) -> Iterator[tuple[str, st
     few, groups = f"under {MIN_ROWS}", f"in groups of {MIN_ROWS} people or more"
     risks = "rows of each of two classes by predicted risk"
     scored = [
-        ("each evaluation", "held-out scores", f"unless a class of two has {few} people"),
+        (
+            "each evaluation",
+            "held-out scores and events found",
+            f"unless a class of two has {few} people",
+        ),
         ("each evaluation", f"held-out {risks}", groups),
         ("at the end", "the scores of training alone", "if it sends the other scores"),
     ]
@@ -102,13 +115,15 @@ def _later(site: SiteData, sent: Summary, exact: bool) -> Iterator[tuple[str, st
     ]
     for when, what, rule in scored * (site.held_out.headcount >= MIN_ROWS) + final:
         yield when, f"{what}, {'however few people they rest on' if exact else rule}"
-    yield (
-        "at the end, masked",
-        "sums of which only the total over the sites shows: the ranks behind the AUC; and for a "
-        "linear or logistic model, the people in each class and category, gradients, and sums for "
-        f"each pair of inputs. The last two leave out rows with a value that {few} people share: "
-        "in all, or at this site if there are under 3 sites",
-    )
+    if fits:
+        yield (
+            "at the end, masked",
+            "sums of which only the total over the sites shows: each class's ranks and rows above "
+            "two risks; and for a linear or logistic model, the people in each small class and "
+            "category, exact gradients, and blurred sums for each pair of inputs. The last two "
+            f"leave out rows with a value that {few} people share: in all, or at this site if "
+            "there are under 3 sites",
+        )
 
 
 def _sent(column: ColumnSummary) -> str:

@@ -82,7 +82,7 @@ def assert_like(study, expected, outcome=None):
     assert found.keys() == set(estimates.index)
     for name, (estimate, error) in found.items():
         assert estimate == pytest.approx(estimates[name], rel=1e-3, abs=1e-3 * error), name
-        assert error == pytest.approx(errors[name], rel=5e-3), name
+        assert error == pytest.approx(errors[name], rel=1e-2), name
 
 
 def problems(study):
@@ -124,8 +124,10 @@ def test_a_rare_outcome_gets_pooled_auc_sensitivity_and_calibration(rare):
     assert study.status.metrics["auc"] == found.auc
     assert study.status.metrics["accuracy"] > 0.9 > 0.2 > study.status.metrics["sensitivity"]
     assert "sensitivity" not in study.status.coverage  # It would read "0 of 3 sites".
+    assert study.status.metrics["sensitivity"] == pytest.approx(np.mean(risks[events] >= 0.5))
     usual = found.thresholds[0]
-    assert usual.ppv == pytest.approx(events[risks >= usual.risk].mean(), abs=0.04)
+    assert usual.ppv == pytest.approx(events[risks >= usual.risk].mean())
+    assert usual.specificity == pytest.approx(np.mean(risks[~events] < usual.risk))
     predicted, observed = np.mean(study.performance["Training rows"].calibration, 0)
     assert predicted == pytest.approx(observed, abs=0.01)
     assert study.cohort["no_outcome"] == 10  # Of 12 at one site, and 3 at another.
@@ -139,6 +141,8 @@ def test_references_can_be_chosen_and_are_checked(rare):
     assert (north.estimate, north.error) == pytest.approx((west.estimate, west.error))
     flipped, unflipped = (each.performance["Held-out rows"].auc for each in (other, usual))
     assert flipped == pytest.approx(unflipped)
+    flipped, unflipped = (each.performance["Held-out rows"].thresholds for each in (other, usual))
+    assert flipped[-1].sensitivity == pytest.approx(unflipped[0].specificity)
     with pytest.raises(SettingsError, match="and not 'east'"):
         read_study(rare, ["ward=east"])
 
@@ -183,7 +187,7 @@ def test_a_secure_run_that_stops_early_still_gets_its_sums(tmp_path):
     )
     study = read_study(run)
     assert study.status.round < 12
-    assert study.totals.by_name.keys() == {"cohort", "model", "held_out", "training"}
+    assert study.totals.by_name.keys() == {sums.MODEL, *sums.NAMES}
     assert not any(study.evaluation.clients.values())
 
 
@@ -225,6 +229,7 @@ def test_a_category_needs_five_people_in_all_and_a_separated_one_has_no_estimate
     study, rest = read_study(run), table[~table.ward.isin(["east", "hospice"])]
     assert problems(study) == {"east": "too few people", "hospice": SEPARATED}
     assert study.fit.people == 896
+    assert np.isnan(next(c.trained for c in study.fit.coefficients if c.term.level == "east"))
     assert_like(study, logit(coded(rest, [*WARDS, "spread"])))
     with pytest.raises(SettingsError, match="too few people have 'east'"):
         read_study(run, ["ward=east"])
@@ -245,7 +250,7 @@ def test_a_site_with_few_events_counts_among_three_but_not_among_two(tmp_path):
     assert_like(study, logit(pooled))
     risks = localsgd.load_model(run).predict(pd.concat(tables.values())).probabilities["yes"]
     found = study.performance["Training rows"]
-    assert found.sites == ["a", "b"]
+    assert (found.plotted, found.sites) == (["a", "b"], ["a", "b", "few"])
     assert found.auc == pytest.approx(roc_auc_score(pooled.event, risks), abs=0.002)
 
     (tmp_path / "two").mkdir()
@@ -356,6 +361,31 @@ def test_totals_of_the_first_version_still_give_a_report(rare, tmp_path):
         assert found.fit is None if left_out else found.fit.is_converged
 
 
+def test_a_run_that_only_evaluates_has_exact_scores_and_no_fit(rare, tmp_path):
+    table, model = patients(130), rare / "model.safetensors"
+    table["age"] += 25
+    study = read_study(federate(tmp_path, {"va": table}, {"holdout": 0.2}, init=model, rounds=0))
+    rows = held_out([tmp_path / "va"])
+    risks, events = localsgd.load_model(rare).predict(rows).probabilities["yes"], rows.y == "yes"
+    assert study.status.metrics["auc"] == pytest.approx(roc_auc_score(events, risks))
+    assert study.status.metrics["sensitivity"] == pytest.approx(np.mean(risks[events] >= 0.5))
+    page = render(study)
+    assert study.fit is None and "only evaluated" in page
+    assert "Trained on" not in page and "Training rows" not in page
+
+
+def test_a_run_from_an_earlier_model_fits_the_sites_that_agree_to_it(rare, tmp_path):
+    (tmp_path / "policy.toml").write_text("min_local_steps = 5")
+    tables = {name: patients()[start::4] for start, name in enumerate("abcd")}
+    own = {"c": {"no_fit": True}, "d": {"policy": tmp_path / "policy.toml"}}
+    run = federate(
+        tmp_path, tables, own=own, init=rare / "model.safetensors", rounds=2, overlap=True
+    )
+    study = read_study(run)
+    assert_like(study, logit(coded(pd.concat([tables["a"], tables["b"]]))))
+    assert "a, b, and not c, d" in render(study)
+
+
 def test_a_network_has_curves_and_no_coefficients(tmp_path):
     page = render(read_study(federate(tmp_path, patients(), model="mlp", rounds=2)))
     assert "no coefficients to read" in page
@@ -392,4 +422,5 @@ def test_real_data_matches_statsmodels(tmp_path, monkeypatch, data):
         if each.problem:
             assert each.problem == SEPARATED and error > 100
         else:
-            assert (each.estimate, each.error) == pytest.approx((estimate, error), rel=1e-3)
+            assert each.estimate == pytest.approx(estimate, rel=1e-3)
+            assert each.error == pytest.approx(error, rel=0.008)

@@ -43,6 +43,7 @@ def client(
     delta: float | None = None,
     ledger: str | None = None,
     exact_sums: Switch = False,
+    no_fit: Switch = False,
     dry_run: Switch = False,
     json: Switch = False,
     out: Path | None = None,
@@ -97,6 +98,8 @@ def client(
         With --epsilon, a name under which a new file's spending is kept. Default: the site's.
     exact_sums
         Send scores and counts by risk as they are, even where they rest on under 5 people.
+    no_fit
+        Train, but stay out of the totals that give the report's coefficients and pooled scores.
     dry_run
         Show what would be sent and what stays, and stop. With --target, it needs no coordinator.
     json
@@ -159,6 +162,7 @@ def client(
         privacy = Privacy(epsilon, DELTA if delta is None else delta, data=ledger).within(rules)
         epsilon = privacy.epsilon
     secure = rules.demands_secure_sums
+    no_fit |= (rules.min_local_steps or 1) > 1  # A gradient is an update of one step.
     patience = DRY_RUN_SECONDS if dry_run else connect_timeout
     negotiation = Negotiation(endpoint, patience, rules) if endpoint else None
     if turn:  # Each run has a folder of its own, so that none overwrites another's model.
@@ -207,7 +211,7 @@ def client(
         print(summary_text(sent))
         return
     if dry_run or not (negotiation and coordinator):
-        print_dry_run(site, sent, secure=secure, exact_sums=exact_sums)
+        print_dry_run(site, sent, secure=secure, exact_sums=exact_sums, fits=not no_fit)
         return
 
     from localsgd_client.nocode.participation import take_part
@@ -235,6 +239,7 @@ def client(
         state_dir=state_dir,
         privacy=privacy,
         exact_sums=exact_sums,
+        no_fit=no_fit,
         watch=watch,
     )
     if gain.rows:

@@ -13,6 +13,7 @@ from localsgd_common.nocode.schema import ModelCard
 from localsgd_common.nocode.sums import Array, Derivatives
 
 MISSING, SEPARATED, COLLINEAR = "(missing)", "no estimate: separation", "left out: collinear"
+TOO_FEW = "too few people"
 _EMPTY, _DEPENDENT = 1e-13, 1e-11
 _NEAR = 1e-3
 """The squared length of the next Newton step, in standard errors, up to which intervals hold."""
@@ -38,7 +39,10 @@ class Coefficient:
     outcome: str
     term: Term
     trained: float
-    """The model's own value, with its penalty. All are in the columns' original units."""
+    """The model's own value, with its penalty. All are in the columns' original units.
+
+    With too few people it is NaN, since its sign would be their outcome.
+    """
     estimate: float = math.nan
     error: float = math.nan
     problem: str | None = None
@@ -99,7 +103,7 @@ def fit(
         if is_empty[index]:
             if term.level == MISSING:
                 continue
-            problem = "too few people"
+            problem = TOO_FEW
         elif not kept[index]:
             problem = COLLINEAR
         elif not is_converged:
@@ -107,7 +111,8 @@ def fit(
         elif card.classes and is_separated[index]:
             problem = SEPARATED
         value, error = (math.nan, math.nan) if problem else (estimate[index], errors[index])
-        coefficients.append(Coefficient(outcome, term, trained[index], value, error, problem))
+        own = math.nan if problem == TOO_FEW else trained[index]
+        coefficients.append(Coefficient(outcome, term, own, value, error, problem))
     return Fit(coefficients, is_converged, is_clustered, int(people), int(rows), quantile)
 
 

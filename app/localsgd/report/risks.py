@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit
 
+from localsgd_common.nocode.schema import MIN_ROWS
 from localsgd_common.nocode.sums import CELLS, LARGEST_LOGIT, Array, Totals, auc
 
 _EDGES = expit(np.linspace(-LARGEST_LOGIT, LARGEST_LOGIT, CELLS + 1))
@@ -23,11 +24,14 @@ class Threshold:
 @dataclass(frozen=True)
 class Performance:
     sites: list[str]
+    plotted: list[str]
+    """The sites behind the two curves."""
     rows: int
     events: int
     auc: float
     roc: list[tuple[float, float]]
     thresholds: list[Threshold]
+    """Only from exact counts: blurred ones could turn 14 events of 15 into all of them."""
     calibration: list[tuple[float, float]]
     """The mean predicted risk and the share of events, in groups of rising risk."""
 
@@ -40,22 +44,28 @@ def performance(totals: Totals, part: str, *, flipped: bool) -> Performance | No
     counts = np.flip(counts) if flipped else counts
     above = np.flip(np.flip(counts, 1).cumsum(1), 1)
     false_alarms, found_events = above / above[:, :1]
-    # A rare outcome seldom reaches a risk of a half, so its own share is a threshold too.
-    usual = int(abs(_EDGES[:-1] - above[1, 0] / counts.sum()).argmin())
-    thresholds = []
-    for cell in sorted({usual, CELLS // 2}):
-        flagged = above[:, cell].sum()
-        ppv = above[1, cell] / flagged if flagged >= 1 else None
-        thresholds.append(Threshold(_EDGES[cell], found_events[cell], 1 - false_alarms[cell], ppv))
+    exact = {cell: np.array(rows) for cell, rows in totals.flagged.get(part, {}).items()}
+    rows = exact.pop(0, counts.sum(1))
+    if flipped and exact:
+        exact = {CELLS - cell: np.flip(rows - flagged) for cell, flagged in exact.items()}
+        rows = np.flip(rows)
+    area = totals.auc.get(part)
     return Performance(
-        sites=sites,
-        rows=round(counts.sum()),
-        events=round(counts[1].sum()),
-        auc=totals.auc[part].values[0] if part in totals.auc else auc(counts),
+        sites=area.sites if area and exact else sites,
+        plotted=sites,
+        rows=round(rows.sum()),
+        events=round(rows[1]),
+        auc=area.values[0] if area else auc(counts),
         roc=[*dict.fromkeys(zip(false_alarms, found_events, strict=True)), (0, 0)],
-        thresholds=thresholds,
+        thresholds=[_threshold(cell, exact[cell], rows) for cell in sorted(exact)],
         calibration=_calibration(counts),
     )
+
+
+def _threshold(cell: int, flagged: Array, rows: Array) -> Threshold:
+    false_alarms, found = flagged / rows
+    ppv = flagged[1] / flagged.sum() if flagged.sum() >= MIN_ROWS else None
+    return Threshold(_EDGES[cell], found, 1 - false_alarms, ppv)
 
 
 def _calibration(counts: Array) -> list[tuple[float, float]]:

@@ -59,7 +59,8 @@ def read_study(directory: Path, references: Sequence[str] = ()) -> Study:
     counts = totals.by_name.get(sums.COHORT)
     used = {column_key(feature.name) for feature in card.features}
     offered = {column_key(c.name): c.name for each in summaries.values() for c in each.columns}
-    parts = {"Held-out rows": sums.HELD_OUT, "Training rows": sums.TRAINING}
+    rest = "Training rows" if status.round else "Other rows"
+    parts = {"Held-out rows": sums.HELD_OUT, rest: sums.TRAINING}
     measured = {title: performance(totals, p, flipped=bool(baseline)) for title, p in parts.items()}
     return Study(
         card=card,
@@ -119,4 +120,4 @@ def render(study: Study) -> str:
 
 
 def _figure(value: float | None, form: str = ".4g") -> str:
-    return "–" if value is None else format(value, form).replace("-", "−")
+    return "–" if value is None or np.isnan(value) else format(value, form).replace("-", "−")

@@ -42,6 +42,12 @@ class Negotiation:
     def only_evaluates(self) -> bool:
         return not self._plan().run.rounds
 
+    @property
+    def fewest_sites(self) -> int:
+        """What this site's policy, and its agent's, demand of a round."""
+        turn = self.endpoint.turn
+        return max(p.min_announced_sites or 1 for p in (self.policy, turn and turn.policy) if p)
+
     def target(self) -> str | None:
         """Ask which column the run predicts."""
         return self._plan().target or None

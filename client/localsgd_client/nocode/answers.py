@@ -1,8 +1,9 @@
 """A site's answers to the questions that follow training, of which only the total can be read."""
 
 import logging
+import secrets
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
@@ -18,7 +19,7 @@ from localsgd_common.errors import ProtocolError
 from localsgd_common.limits import MIN_SECURE_SITES
 from localsgd_common.nocode import sums
 from localsgd_common.nocode.schema import MIN_ROWS
-from localsgd_common.nocode.sums import CELLS, Array, Derivatives, Question
+from localsgd_common.nocode.sums import CELLS, Array, Derivatives, Question, Ranking
 from localsgd_common.secure import scalars
 from localsgd_common.secure.masks import Masks, agree, derive, digest, pair_sign
 from localsgd_protos import training_pb2 as pb
@@ -28,30 +29,67 @@ _log = logging.getLogger("localsgd")
 
 
 class Answers:
-    """With under three sites a total hides too little, so the site keeps its own small counts."""
+    """With under three sites a total hides too little, so the site keeps its own small counts.
 
-    def __init__(self, own: SiteSums, model: nn.Module, name: str, *, secure: bool) -> None:
+    The masks are the pairwise ones of Bonawitz et al., without their recovery of lost sites.
+    """
+
+    def __init__(
+        self,
+        own: SiteSums,
+        model: nn.Module,
+        name: str,
+        *,
+        secure: bool,
+        fits: bool = True,
+        fewest_sites: int = 1,
+    ) -> None:
+        """Unless it `fits`, the site answers only what scores the model."""
         self._own, self._model, self._name, self._secure = own, model, name, secure
+        self._fits, self._fewest_sites = fits, fewest_sites
         self._card, self._persons = own.card, own.site.persons(own.card)
-        self._key = X25519PrivateKey.generate()
+        self._key, self._seed = X25519PrivateKey.generate(), secrets.randbits(128)
+        self._pool: set[str] | None = None
+        """The sites among which it has let its small counts go into a total."""
+        self._rare: list[int] | None = None
+        # A question that comes again has the same masks, and so must get the same answer.
+        self._answer_to = lru_cache(1)(lambda text: self._answer(Question.from_json(text)))
 
     def add(self, text: str, report: pb.Report) -> None:
         """Put the answer to this question in `report`. A site without a key takes no part."""
         try:
             question, key = Question.from_json(text), self._key.public_key().public_bytes_raw()
             is_asked = question.keys.get(self._name) == key.hex()
-            is_exposed = len(question.keys) < MIN_SECURE_SITES
-            if is_asked and is_exposed and not self._can_stand_alone:
-                _log.warning("this site has too few people or events for a fit among so few sites")
+            if is_asked and (objection := self._objection(question)):
+                _log.warning("this site stays out of the report's totals: %s", objection)
                 return
             report.mask_key = key
             if is_asked and self._secure:
-                report.sums[sums.ANSWER].values.extend(self._answer(question, is_exposed))
+                report.sums[sums.ANSWER].values.extend(self._answer_to(text))
             elif is_asked:
-                packed = scalars.pack(self._answer(question, is_exposed))
+                packed = scalars.pack(self._answer_to(text))
                 report.masked_answer = self._masks(question, text).add_to_scalars(packed)
         except (ValueError, IndexError, OverflowError):
             raise ProtocolError("the coordinator's question for the report is malformed") from None
+
+    def _objection(self, question: Question) -> str | None:
+        """Say why the question gets no answer. If it gets one, later ones must agree with it."""
+        sites, is_exposed = set(question.keys), len(question.keys) < MIN_SECURE_SITES
+        if len(sites) < self._fewest_sites:
+            return f"its policy demands {self._fewest_sites} sites in each"
+        if self._pool not in (None, sites):
+            return "the sites have changed, and two totals would differ by one site's sums"
+        if is_exposed and self._fits and not self._can_stand_alone:
+            return "it has too few people or events for a fit among so few sites"
+        if question.about in ("traits", "derivatives", "products") and not self._fits:
+            return "the run only evaluates, and this question is for a fit"
+        if question.about in ("derivatives", "products"):
+            if self._rare not in (None, question.rare):
+                return "the rows have changed, and two totals would differ by a few people's"
+            self._rare = question.rare
+        if not is_exposed and question.about != "risks":
+            self._pool = sites
+        return None
 
     def _masks(self, question: Question, text: str) -> Masks:
         binding, streams = digest("question", text.encode()), []
@@ -61,57 +99,71 @@ class Answers:
                 streams.append((pair_sign(self._name, peer), derive(secret, binding, "answer")))
         return Masks(streams)
 
-    def _answer(self, question: Question, is_exposed: bool) -> Array:
+    def _answer(self, question: Question) -> Array:
+        is_exposed = len(question.keys) < MIN_SECURE_SITES
         if question.about == "risks":
             found = (self._own.risks(part, self._model) for part in sums.PARTS)
             return np.concatenate([np.zeros(2 * CELLS) if each is None else each for each in found])
         if question.about == "ranks":
             return np.ravel([*self._ranks(np.reshape(question.values, (2, 2, CELLS)), is_exposed)])
-        kept: Mask = np.count_nonzero(self._traits[:, question.rare], axis=1) == 0
-        if is_exposed:
-            kept = small_counts.without_rare(self._traits, self._persons, kept)
+        # No list of rare traits can take away the rows that are common even here.
+        kept = self._common | (not is_exposed) & ~self._traits[:, question.rare].any(1)
         if question.about == "traits":
             counts = small_counts.holders(self._traits[kept], self._persons[kept])
-            return np.array([headcount(self._persons[kept]), *counts], dtype=float)
-        training, point = (
-            self._own.training,
-            np.reshape(question.values, (-1, 1 + self._card.inputs)),
-        )
+            enough = np.full(len(counts), MIN_ROWS)
+            enough[: len(self._card.classes)] = max(MIN_ROWS, 1 + self._card.inputs)
+            return np.r_[headcount(self._persons[kept]), small_counts.veiled(counts, enough)]
+        training, point = self._own.training, np.array(question.values)
         if point.size != sums.coefficient_count(self._card):
             raise ValueError
         rows = training.inputs[kept], training.targets[kept], self._persons[kept]
-        wants_products = question.about == "products"
-        return _derivatives(point, *rows, bool(self._card.classes), wants_products).pack()
+        point, wants_products = (
+            point.reshape(-1, 1 + self._card.inputs),
+            question.about == "products",
+        )
+        exact = _derivatives(point, *rows, bool(self._card.classes), wants_products)
+        hessian = small_counts.blurred_matrix(exact.hessian, self._seed)
+        products = exact.products
+        if products is not None:
+            products = small_counts.blurred_matrix(products, self._seed)
+        return exact._replace(hessian=hessian, products=products).pack()
 
     def _ranks(self, blurred: Array, is_exposed: bool) -> Iterator[Array]:
-        """Yield for each part both classes' rows, and their summed ranks in the other class."""
+        """Yield each part's `Ranking`."""
         for part, counts in zip(sums.PARTS, blurred, strict=True):
-            examples, found = self._own.examples(part), np.zeros((2, 2))
+            examples = self._own.examples(part)
             may_send = self._own.may_score(part) or not is_exposed
-            if may_send and len(examples) and counts.sum(1).all():
-                below = (counts.cumsum(1) - counts / 2) / counts.sum(1, keepdims=True)
-                cells = cells_of(self._model, examples)
-                for outcome, ranks in enumerate((1 - below[1], below[0])):
-                    own = cells[examples.targets == outcome]
-                    found[:, outcome] = len(own), ranks[own].sum()
-            yield found
+            if not (may_send and len(examples) and counts.sum(1).all()):
+                yield np.zeros(Ranking.LENGTH)
+                continue
+            cells = cells_of(self._model, examples)
+            own = np.array([np.bincount(cells[examples.targets == c], None, CELLS) for c in (0, 1)])
+            flagged = np.array([own[:, cell:].sum(1) for cell in sums.thresholds(counts)])
+            missed = 0.0
+            if (risks := self._own.risks(part, self._model)) is not None:
+                sent = risks.reshape(2, CELLS)
+                estimate = sums.ranked_auc(own.sum(1), sums.ranks_among(own, sent), sent)
+                missed = self._own.pairs_beyond(estimate, part, self._model)
+            yield Ranking(own.sum(1), sums.ranks_among(own, counts), flagged, missed).pack()
 
     @cached_property
     def _traits(self) -> Mask:
-        return small_counts.traits(
-            self._card, self._own.training.inputs, self._own.training.targets
-        )
+        training = self._own.training
+        return small_counts.traits(self._card, training.inputs, training.targets)
+
+    @cached_property
+    def _common(self) -> Mask:
+        return small_counts.without_rare(self._traits, self._persons)
 
     @cached_property
     def _can_stand_alone(self) -> bool:
         """Whether its own matrices would hide its people, without losing all its events."""
         if not sums.has_coefficients(self._card):
             return True
-        traits, persons = self._traits, self._persons
-        kept = small_counts.without_rare(traits, persons, np.ones(len(persons), bool))
-        events = small_counts.rarest_class(self._own.training.targets, persons)
+        events = small_counts.rarest_class(self._own.training.targets, self._persons)
         lacks_events = len(self._card.classes) == 2 and events < MIN_ROWS
-        return headcount(persons[kept]) >= sums.fewest_people(self._card) and not lacks_events
+        people = headcount(self._persons[self._common])
+        return people >= sums.fewest_people(self._card) and not lacks_events
 
 
 def _derivatives(

@@ -52,6 +52,7 @@ def take_part(
     state_dir: Path | None = None,
     privacy: Privacy | None = None,
     exact_sums: bool = False,
+    no_fit: bool = False,
     watch: Callable[[Run], AbstractContextManager[None]] = lambda _: contextlib.nullcontext(),
 ) -> Gain:
     """Write this site's best model to `out`, and the global one beside it.
@@ -95,8 +96,8 @@ def take_part(
     shares_scores = sums.may_score(HELD_OUT) and not privacy
     if len(held_out) and not (shares_scores or privacy):
         _log.warning("scores stay here: under %d people are held out, or of one class", MIN_ROWS)
-    compares = len(held_out) and not negotiation.only_evaluates()
-    alone = Alone(site, card, recipe, device) if compares else None
+    trains = not negotiation.only_evaluates()
+    alone = Alone(site, card, recipe, device) if trains and len(held_out) else None
     # Under secure aggregation, the comparison leaves only a site that shows its own scores.
     beside = alone if shares_scores and (negotiation.policy.show_metrics or not secure) else None
 
@@ -105,7 +106,8 @@ def take_part(
         metrics = {f"alone_{name}": value for name, value in own.items()}
         return metrics, sums.of(trainer.model, is_final=is_final)
 
-    answers = Answers(sums, trainer.model, negotiation.endpoint.name, secure=secure)
+    name, fewest = negotiation.endpoint.name, negotiation.fewest_sites
+    answers = Answers(sums, trainer.model, name, secure=secure, fits=trains, fewest_sites=fewest)
     joining = Site(
         model=trainer.model,
         optimizers=(trainer.optimizer,),
@@ -116,7 +118,7 @@ def take_part(
         privacy=privacy,
         policy=negotiation.policy,
         appraise=None if privacy else appraise,
-        answer=None if privacy else answers.add,
+        answer=None if privacy or no_fit else answers.add,
     )
     patience = Patience(negotiation.patience, RECONNECT_SECONDS)
     with enter(joining, negotiation.endpoint, patience) as run, watch(run):

@@ -1,6 +1,7 @@
 """The rules that keep a site's scores and sums from standing for fewer than five people."""
 
 import math
+import secrets
 
 import numpy as np
 
@@ -11,6 +12,8 @@ from localsgd_common.nocode.sums import CELLS, Array
 
 _FEW_VALUES = 3
 """A count, a sum and a sum of squares can be solved for the counts of this many values."""
+_BLUR = 0.015
+"""A standard error goes with the root of the Hessian, and so moves by at most half of this."""
 
 
 def headcount(persons: Indices) -> int:
@@ -85,8 +88,35 @@ def holders(traits: Mask, persons: Indices) -> Indices:
     return np.array([headcount(persons[rows]) for rows in traits.T])
 
 
-def without_rare(traits: Mask, persons: Indices, kept: Mask) -> Mask:
-    """Return the `kept` rows, less those with a trait that under five of their people have."""
+def veiled(counts: Indices, enough: Indices) -> Array:
+    """Put a fresh random number, no smaller, in the place of each count that is `enough`.
+
+    A total then still says whether it is enough. Two exact ones, with and without a rare person,
+    would differ by that person's traits and class.
+    """
+    return np.where(counts < enough, counts, enough + [secrets.randbelow(2**30) for _ in counts])
+
+
+def blurred_matrix(matrix: Array, seed: int) -> Array:
+    """Change a sum of xxᵀ by up to `_BLUR` in each direction, so that no entry is exact.
+
+    One entry may rest on one person, and all its digits would then single out their row. Columns
+    that are empty or collinear stay so. One secret `seed` serves all of a site's matrices, since
+    fresh noise could be averaged away.
+    """
+    scale = np.sqrt(matrix.diagonal())
+    divisor = np.where(scale > 0, scale, np.inf)
+    values, vectors = np.linalg.eigh(matrix / divisor / divisor[:, None], "U")
+    root = scale[:, None] * (vectors * np.sqrt(values * (values > 1e-13))) @ vectors.T
+    noise = np.random.default_rng(seed).normal(size=matrix.shape)
+    noise += noise.T
+    noise *= _BLUR / abs(np.linalg.eigvalsh(noise)).max()
+    return np.asarray(root @ (np.eye(len(matrix)) + noise) @ root.T)
+
+
+def without_rare(traits: Mask, persons: Indices) -> Mask:
+    """Mark the most rows among which five people or none have each trait."""
+    kept: Mask = np.ones(len(persons), bool)
     while (
         leaving := traits[:, holders(traits[kept], persons[kept]) < MIN_ROWS].any(1) & kept
     ).any():

@@ -8,7 +8,7 @@ from torch import nn
 
 from localsgd_client.nocode import small_counts
 from localsgd_client.nocode.column import Indices
-from localsgd_client.nocode.models import outputs_of
+from localsgd_client.nocode.models import outputs_of, score
 from localsgd_client.nocode.site import Examples, SiteData
 from localsgd_client.nocode.small_counts import headcount
 from localsgd_common.nocode import sums
@@ -39,6 +39,12 @@ class SiteSums:
     def of(self, model: nn.Module, *, is_final: bool) -> dict[str, Array]:
         parts = sums.PARTS if is_final else (sums.HELD_OUT,)
         found = {part: risks for part in parts if (risks := self.risks(part, model)) is not None}
+        if sums.HELD_OUT in found:
+            counts = found[sums.HELD_OUT].reshape(2, CELLS)
+            estimate = sums.auc(counts) if counts.sum(1).all() else 0
+            caught = cells_of(model, self.held_out)[self.held_out.targets == 1] >= CELLS // 2
+            missed = self.pairs_beyond(estimate, sums.HELD_OUT, model)
+            found[sums.UNBLURRED] = np.array([len(caught), caught.sum(), missed])
         return found | {sums.COHORT: self._cohort()} if is_final else found
 
     def risks(self, part: str, model: nn.Module) -> Array | None:
@@ -54,6 +60,13 @@ class SiteSums:
             for own in (examples.targets == 0, examples.targets == 1)
         ]
         return np.concatenate(counts, dtype=float)
+
+    def pairs_beyond(self, estimate: float, part: str, model: nn.Module) -> float:
+        """Count the pairs of an event and a non-event by which the site's AUC passes `estimate`."""
+        examples = self.examples(part)
+        inputs, targets = torch.from_numpy(examples.inputs), torch.from_numpy(examples.targets)
+        pairs = int((targets == 0).sum() * (targets == 1).sum())
+        return pairs and pairs * (score(self.card, model, inputs, targets)["auc"] - estimate)
 
     def _persons(self, part: str) -> Indices:
         if part == sums.TRAINING:

@@ -1,7 +1,7 @@
 """The sums over their rows that sites send for the report, and what is read from their totals."""
 
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,7 +22,9 @@ COHORT, MODEL, HELD_OUT, TRAINING = "cohort", "model", "held_out", "training"
 PARTS = (HELD_OUT, TRAINING)
 FINAL_NAMES = (COHORT, TRAINING)
 """Those that come only with a run's last evaluation."""
-NAMES = (*FINAL_NAMES, HELD_OUT)
+UNBLURRED = "unblurred"
+"""Held-out events, those at a risk of a half or more, and the pairs that the blurred AUC misses."""
+NAMES = (*FINAL_NAMES, HELD_OUT, UNBLURRED)
 ANSWER = "answer"
 """The name under which the answer to a `Question` goes into a secure sum."""
 COHORT_COUNTS = (
@@ -39,8 +41,8 @@ class Question:
     |---|---|
     | keys | only its key, as it does for every question |
     | risks | for each of `PARTS`, both classes' rows by cell, blurred |
-    | ranks | for each of `PARTS`, both classes' rows, and their summed ranks among `values` |
-    | traits | its people, and those of each class and trait, without the rows of `rare` traits |
+    | ranks | for each of `PARTS`, a `Ranking` among the total of those, which is in `values` |
+    | traits | its people, and those of each class and trait if few, without rows of `rare` traits |
     | derivatives, products | the `Derivatives` of those rows at the coefficients in `values` |
     """
 
@@ -61,6 +63,27 @@ class Question:
 
 
 _QUESTION = TypeAdapter(Question)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Exact sums over the rows of each of two classes."""
+
+    rows: Array
+    ranks: Array
+    """From `ranks_among`."""
+    flagged: Array
+    """For each of the `thresholds`, the rows that reach it."""
+    missed: float
+    """The pairs within a site that `ranked_auc` fails to count."""
+    LENGTH: ClassVar = 9
+
+    def pack(self) -> Array:
+        return np.array([*self.rows, *self.ranks, *self.flagged.ravel(), self.missed])
+
+    @staticmethod
+    def unpack(values: Array) -> "Ranking":
+        return Ranking(values[:2], values[2:4], values[4:-1].reshape(2, 2), values[-1])
 
 
 class Derivatives(NamedTuple):
@@ -108,6 +131,8 @@ class Totals(BaseModel):
     is_complete: bool = False
     """No question is left, or none that these sites can answer."""
     auc: dict[str, Total] = {}
+    flagged: dict[str, dict[int, list[float]]] = {}
+    """By part and cell, each class's exact rows from that cell on, at the sites of the `auc`."""
     coefficients: list[float] = []
     """Those at which the `MODEL` total holds the `Derivatives`."""
     has_too_few: bool = False
@@ -123,13 +148,15 @@ class Totals(BaseModel):
 
     def pooled_metrics(self) -> dict[str, float]:
         """Return the scores of all held-out rows together that no mean over sites can give."""
-        if (found := self.risks(HELD_OUT)) is None:
+        if flagged := self.flagged.get(HELD_OUT):
+            sensitivity = flagged[CELLS // 2][1] / flagged[0][1]
+            return {"auc": self.auc[HELD_OUT].values[0], "sensitivity": sensitivity}
+        found, exact = self.risks(HELD_OUT), self.by_name.get(UNBLURRED)
+        if not (found and exact and len(exact.values) == 3 and exact.values[0]):
             return {}
-        events = found[0][1]
-        return {
-            "auc": self.auc[HELD_OUT].values[0] if HELD_OUT in self.auc else auc(found[0]),
-            "sensitivity": float(events[CELLS // 2 :].sum() / events.sum()),
-        }
+        (counts, _), (events, caught, missed) = found, exact.values
+        area = np.clip(auc(counts) + missed / counts.sum(1).prod(), 0, 1)
+        return {"auc": float(area), "sensitivity": caught / events}
 
 
 def coefficient_count(card: ModelCard) -> int:
@@ -151,3 +178,28 @@ def auc(counts: Array) -> float:
     """Return the chance that an event outranks a non-event, with ties counting half."""
     others, events = counts
     return float(events @ (others.cumsum() - others / 2) / (events.sum() * others.sum()))
+
+
+def ranks_among(own: Array, blurred: Array) -> Array:
+    """Sum, for each class's `own` rows, the share of the other class that is on the right side."""
+    below = (blurred.cumsum(1) - blurred / 2) / blurred.sum(1, keepdims=True).clip(1)
+    return np.array([own[0] @ (1 - below[1]), own[1] @ below[0]])
+
+
+def ranked_auc(rows: Array, ranks: Array, blurred: Array) -> float:
+    """Return the two mean ranks less the blurred AUC, or 0 if a class is absent.
+
+    The AUC is linear in each class's distribution, so this misses it only by the product of the
+    two blurs.
+    """
+    return float((ranks / rows).sum() - auc(blurred)) if rows.all() else 0.0
+
+
+def thresholds(counts: Array) -> tuple[int, int]:
+    """Return the cells at which the share of events begins as a risk, and a risk of a half.
+
+    A rare outcome seldom reaches the second.
+    """
+    others, events = counts.sum(1)
+    usual = round((np.log(events / others) / LARGEST_LOGIT + 1) * CELLS / 2)
+    return min(max(usual, 1), CELLS - 1), CELLS // 2

@@ -10,7 +10,7 @@ import numpy as np
 
 from localsgd_common.nocode import sums
 from localsgd_common.nocode.schema import MIN_ROWS, ModelCard
-from localsgd_common.nocode.sums import Array, Derivatives, Question, Total, Totals
+from localsgd_common.nocode.sums import Array, Derivatives, Question, Ranking, Total, Totals
 
 Questions = Generator[Question, Array, None]
 
@@ -20,26 +20,26 @@ _SETTLED = 1e-5
 
 
 def questions(card: ModelCard, sites: list[str], totals: Totals) -> Questions:
-    """Ask all that the report needs, and put the results in `totals`."""
+    """Ask all that the report needs, and put the results in `totals`. Round 0 only evaluates."""
     if len(card.classes) == 2:
-        yield from _pooled_auc(sites, totals)
-    if sums.has_coefficients(card):
+        yield from _pooled_scores(sites, totals)
+    if totals.round and sums.has_coefficients(card):
         yield from _unpenalised_fit(card, sites, totals)
 
 
-def _pooled_auc(sites: list[str], totals: Totals) -> Questions:
-    """Rank each row among the blurred risks of the other class.
-
-    The AUC is linear in each class's distribution. So the two mean ranks, less the AUC of the
-    blurred counts, miss it only by the product of the two blurs.
-    """
+def _pooled_scores(sites: list[str], totals: Totals) -> Questions:
+    """Rank each row among the blurred risks of the other class, and count rows above two risks."""
     blurred = yield Question(about="risks")
     ranks = yield Question(about="ranks", values=blurred.tolist())
-    by_part = blurred.reshape(2, 2, sums.CELLS), ranks.reshape(2, 2, 2)
-    for part, counts, (rows, summed) in zip(sums.PARTS, *by_part, strict=True):
-        if counts.sum(1).all() and rows.all():
-            auc = np.clip((summed / rows).sum() - sums.auc(counts), 0, 1)
-            totals.auc[part] = Total(sites=sites, values=[auc])
+    by_part = blurred.reshape(2, 2, sums.CELLS), map(Ranking.unpack, ranks.reshape(2, -1))
+    for part, counts, found in zip(sums.PARTS, *by_part, strict=True):
+        if counts.sum(1).all() and found.rows.all():
+            auc = (
+                sums.ranked_auc(found.rows, found.ranks, counts) + found.missed / found.rows.prod()
+            )
+            totals.auc[part] = Total(sites=sites, values=[np.clip(auc, 0, 1)])
+            cells, rows = (0, *sums.thresholds(counts)), (found.rows, *found.flagged)
+            totals.flagged[part] = dict(zip(cells, np.array(rows).tolist(), strict=True))
 
 
 def _unpenalised_fit(card: ModelCard, sites: list[str], totals: Totals) -> Questions:

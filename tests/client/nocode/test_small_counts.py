@@ -5,13 +5,16 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from scipy.linalg import eigvalsh
+from sklearn.metrics import roc_auc_score
 
 from localsgd.commands.client import client
 from localsgd_client.nocode.answers import Answers
 from localsgd_client.nocode.models import build_model
 from localsgd_client.nocode.readers import read
 from localsgd_client.nocode.site import prepare_site
-from localsgd_client.nocode.small_counts import blurred
+from localsgd_client.nocode.small_counts import blurred, blurred_matrix
 from localsgd_client.nocode.source import ReadOptions
 from localsgd_client.nocode.summary import ColumnChoices
 from localsgd_client.nocode.sums import SiteSums
@@ -58,10 +61,31 @@ def site_sums(tmp_path):
     return make
 
 
-def answers(sites):
-    return {
-        name: Answers(own, build_model(CARD), name, secure=False) for name, own in sites.items()
+def answers(sites, **options):
+    made = {
+        name: Answers(own, build_model(CARD), name, secure=False, **options)
+        for name, own in sites.items()
     }
+    for name, site in made.items():
+        site._seed = list(name.encode())  # So that two inquiries can be compared.
+    return made
+
+
+def total(sites, about, **fields):
+    """Ask as a coordinator of one's own would. Return the total, or None if a site declines."""
+
+    def reports(question):
+        found = {name: pb.Report() for name in sites}
+        for name, site in sites.items():
+            site.add(question.to_json(), found[name])
+        return found
+
+    keys = {
+        name: each.mask_key.hex() for name, each in reports(sums.Question(about="keys")).items()
+    }
+    question = sums.Question(about=about, keys=keys, **fields)
+    masked = [each.masked_answer for each in reports(question).values()]
+    return np.array(scalars.unpack(scalars.add(masked), len(masked))) if all(masked) else None
 
 
 def ask(inquiry, sites):
@@ -167,6 +191,56 @@ def test_a_malformed_question_or_answer_ends_cleanly(three):
     assert not inquiry.totals.asked
 
 
+def test_counts_with_and_without_a_rare_person_do_not_differ_by_their_traits(site_sums):
+    tables = {name: patients(seed).query("ward != 'west'") for seed, name in enumerate("abc")}
+    tables["a"].loc[tables["a"].index[0], "ward"] = "west"
+    sites = answers({name: site_sums(table) for name, table in tables.items()})
+    before = total(sites, "traits")[1:]
+    (west,) = np.flatnonzero(before == 1).tolist()
+    after = total(sites, "traits", rare=[west])[1:]
+    assert np.flatnonzero(before - after == 1).tolist() == [west]
+    np.testing.assert_array_equal(after, total(sites, "traits", rare=[west])[1:])
+
+
+def test_a_site_answers_for_one_set_of_sites_and_rows_only(three):
+    sites, zero = answers(three | {"d": three["a"]}), [0.0] * (1 + CARD.inputs)
+    assert total(sites, "derivatives", values=zero, rare=[0, 1])[0] == 800  # Both are common.
+    assert total(sites, "derivatives", values=zero, rare=[0]) is None
+    assert total(sites, "traits") is not None
+    del sites["d"]
+    assert total(sites, "traits") is None
+
+
+def test_a_site_holds_the_questions_to_its_terms(three):
+    assert total(answers(three, fewest_sites=4), "risks") is None
+    assert total(answers(three, fits=False), "risks") is not None
+    assert total(answers(three, fits=False), "traits") is None
+
+
+def test_no_entry_of_a_matrix_is_exact_and_no_direction_is_far_off(three):
+    zero, size = [0.0] * (1 + CARD.inputs), 1 + CARD.inputs
+    sent = sums.Derivatives.unpack(total(answers(three), "derivatives", values=zero), size).hessian
+    rows = np.concatenate([own.training.inputs for own in three.values()]).astype(float)
+    rows = np.column_stack([np.ones(len(rows)), rows])
+    exact = rows.T @ rows / 4
+    assert (abs(sent - exact) > 1e-5).all()
+    assert np.linalg.matrix_rank(sent, 1e-9) == np.linalg.matrix_rank(exact, 1e-9) < size
+    some = np.ix_(range(5), range(5))
+    assert abs(eigvalsh(sent[some], exact[some]) - 1).max() <= 0.015
+    assert not blurred_matrix(np.diag([2.0, 0.0]), 0)[1].any()
+
+
+def test_each_evaluation_has_the_exact_scores_of_a_single_site(site_sums):
+    table = patients(people=26).assign(age=np.r_[66.5, 41:51, 58, 61:75], y=["no"] * 11 + ["yes"] * 15)
+    model = build_model(CARD)
+    torch.nn.init.ones_(model[1].weight[:, :1])
+    sent = site_sums(table).of(model, is_final=False)
+    by_name = {name: sums.Total(sites=["a"], values=list(each)) for name, each in sent.items()}
+    found = sums.Totals(round=1, model_version=1, by_name=by_name).pooled_metrics()
+    auc = roc_auc_score(table.y, table.age)
+    assert found == pytest.approx({"auc": auc, "sensitivity": 14 / 15})
+
+
 def test_risks_hide_the_few_people_of_a_cell():
     def counts(cells):
         return blurred(np.array(cells), np.arange(len(cells)))
@@ -185,6 +259,13 @@ def test_the_dry_run_lists_what_follows_the_summary(tmp_path, capsys, monkeypatc
     patients().to_csv(tmp_path / "site.csv", index=False)
     client(data=tmp_path / "site.csv", target="y", dry_run=True, exact_sums=exact)
     shown = capsys.readouterr().out
-    for part in ("held-out scores", "predicted risk", "excluded rows", "pair", "Updates are exact"):
+    for part in (
+        "held-out scores",
+        "predicted risk",
+        "excluded rows",
+        "pair",
+        "Updates are exact",
+        "--no-fit",
+    ):
         assert part in shown
     assert ("however few people" in shown) == exact
