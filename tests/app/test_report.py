@@ -26,7 +26,7 @@ from localsgd_client.nocode.readers import read
 from localsgd_client.nocode.site import prepare_site
 from localsgd_client.nocode.source import ReadOptions
 from localsgd_client.nocode.summary import ColumnChoices
-from localsgd_common.errors import SettingsError
+from localsgd_common.errors import DataError, SettingsError
 from localsgd_common.nocode import sums
 from localsgd_server.run.inquiry import Inquiry
 from localsgd_server.run.results import Results
@@ -384,6 +384,17 @@ def test_a_run_from_an_earlier_model_fits_the_sites_that_agree_to_it(rare, tmp_p
     study = read_study(run)
     assert_like(study, logit(coded(pd.concat([tables["a"], tables["b"]]))))
     assert "a, b, and not c, d" in render(study)
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [{"age": lambda table: 12 * table.age}, {"y": lambda table: table.y.str[0]}],
+    ids=["units", "codes"],
+)
+def test_a_site_must_have_the_units_and_codes_of_an_earlier_model(rare, tmp_path, changed):
+    with pytest.raises(DataError, match="at the earlier model"):
+        tables = {"va": patients().assign(**changed)}
+        federate(tmp_path, tables, init=rare / "model.safetensors", rounds=0)
 
 
 def test_a_network_has_curves_and_no_coefficients(tmp_path):

@@ -43,6 +43,8 @@ class People:
     """Columns such as age, in which five people would hardly have under five values."""
     is_stated: bool = False
     """Whether the user has said who they are."""
+    stretched: frozenset[Column] = frozenset()
+    """Columns in which each stretch of one value may be a single person's."""
 
     def of(self, rows: Indices) -> Indices:
         """Number the person of each row."""

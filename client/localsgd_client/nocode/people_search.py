@@ -52,9 +52,9 @@ def find_people(source: Source, target: Column, vouched: set[Column]) -> People:
     ):
         # Groups are numbered as they first appear, so equal groupings have equal codes.
         found.setdefault(grouping.groups.codes.tobytes(), grouping)
-    possible = tuple(found.values())
+    possible, unvouched = tuple(found.values()), frozenset(columns) - vouched
     if not (likely := [grouping for grouping in possible if _is_likely(grouping)]):
-        return People(None, possible, search.varied())
+        return People(None, possible, search.varied(), stretched=unvouched)
     best = likely[0]
     around = [each for each in possible if best.groups.lie_within(each.groups)]
     if best.signs >= 2 and best.groups.effective_count >= _CROWD:
@@ -75,7 +75,8 @@ def find_people(source: Source, target: Column, vouched: set[Column]) -> People:
         and each.groups.typical_size <= RARE_ROWS
     ]
     likeliest = min(wider, key=lambda each: each.groups.count, default=best)
-    return People(likeliest, possible, search.varied())
+    stretched = unvouched if likeliest.groups.count < _CROWD else frozenset()
+    return People(likeliest, possible, search.varied(), stretched=stretched)
 
 
 def _is_likely(grouping: Grouping) -> bool:

@@ -95,6 +95,21 @@ def card_alone(summary: Summary, agreed: ModelCard) -> ModelCard:
     return agreed.model_copy(update={"rows": summary.rows, "noise": None})
 
 
+def implied_summary(card: ModelCard) -> Summary:
+    """Return what a card still tells of the codes and scales of the sites that agreed on it."""
+
+    def column(name: str, scaling: Scaling | None, values: tuple[str, ...]) -> ColumnSummary:
+        limits = card.dictionary.columns[name].range if card.dictionary else None
+        # A range, or the floor for counts, is no deviation.
+        if scaling is None or scaling.scale == 1 or scaling == _from_range(limits):
+            return ColumnSummary(name=name, kind="text", values=values)
+        moments = Moments(mean=scaling.mean, deviation=scaling.scale, whole=False)
+        return ColumnSummary(name=name, kind="number", moments=moments)
+
+    columns = tuple(column(each.name, each.scaling, each.categories) for each in card.features)
+    return Summary(target=column(card.target, card.target_scaling, card.classes), columns=columns)
+
+
 def _card(sites: list[Summary], model: ModelName, name: str, classes: tuple[str, ...]) -> ModelCard:
     scaling = _pool_targets(sites)
     if not classes and scaling is None:

@@ -11,7 +11,13 @@ from pydantic import TypeAdapter, ValidationError
 from localsgd_common.errors import DataError, ProtocolError, SettingsError, StorageError
 from localsgd_common.nocode.defaults import choose_recipe
 from localsgd_common.nocode.dictionary import needs_dictionary, read_toml, settings_under
-from localsgd_common.nocode.merge import IMPLIED_TASK, choose_task, fixed_task, merge
+from localsgd_common.nocode.merge import (
+    IMPLIED_TASK,
+    choose_task,
+    fixed_task,
+    implied_summary,
+    merge,
+)
 from localsgd_common.nocode.schema import (
     CARD_DOCUMENT,
     SERVICE,
@@ -84,7 +90,7 @@ class SchemaService:
         self._waiting: dict[str, _WaitingSite] = {}
         self._refusals: dict[str, str] = {}
         self._accepted: dict[str, Summary] = {}
-        """A card that came with `init` has no founders, so sites are compared with each other."""
+        """A card that came with `init` has no founders, so sites meet it and each other."""
         self._disagreeing: set[str] = set()
         """Refused sites that the others never go on without, since either side may be right."""
         self._timer: asyncio.TimerHandle | None = None
@@ -218,7 +224,7 @@ class SchemaService:
         problem = fit.check_against(name, summary, card)
         if self._settings.init and not founders:
             self._accepted.pop(name, None)
-            founders = self._accepted
+            founders = {"the earlier model": implied_summary(card)} | self._accepted
         if not problem and founders.get(name) != summary:
             earlier = {f"{name} earlier" if n == name else n: s for n, s in founders.items()}
             problem = self._disagreements(earlier | {name: summary}).get(name)

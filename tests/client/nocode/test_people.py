@@ -1,5 +1,6 @@
 """With several rows a person, a site counts people: in what it sends and in what it holds out."""
 
+import contextlib
 import json
 import string
 
@@ -72,7 +73,7 @@ def drawn(seed):
     people = random.integers(*[(5, 13), (13, 50), (50, 300)][seed % 3])
     most = random.integers(1, random.choice([6, 51]))
     traits = list(random.choice(TRAITS, random.integers(1, 5), replace=False))
-    # With no identifier and one trait, six people look like a table of one row each.
+    # Shuffled, with no identifier and one trait, six people look like a table of one row each.
     if len(traits) == 1 and people < 20:
         traits = [*traits, random.choice([each for each in TRAITS if each not in traits])]
     return seed, people, random.choice([1, most]), most, traits, bool(random.integers(2))
@@ -84,6 +85,20 @@ def drawn(seed):
 def test_no_person_s_value_is_sent_and_ordinary_categories_are(seeds):
     for seed in seeds:
         check_table(drawn(seed))
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.slow)], ids=str
+)
+def test_no_person_s_trait_is_sent_from_a_few_people_s_rows_in_order(seeds):
+    for seed in seeds:
+        random = np.random.default_rng([seed, 2])
+        people, most = random.integers(5, 20), random.integers(2, random.choice([6, 51]))
+        columns, person = visits(seed, people, 1, most, ["town" if seed % 3 else "surname"], False)
+        del columns["ward"]
+        columns["drug"] = np.where(person == 0, "orphan", "")
+        with contextlib.suppress(DataError):
+            assert_values_are_shared(site_of(columns), columns, person)
 
 
 def check_table(table):
