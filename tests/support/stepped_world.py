@@ -49,6 +49,8 @@ class World:
         self.until = dict.fromkeys([*names, "start", "resume", "blown_up", "full"], 0.0)
         self.bad_answers = 0
         self.well_since = dict.fromkeys(names, 0.0)
+        self.haunted_until = dict.fromkeys(names, 0.0)
+        """Until then the coordinator may hold a dead stream, and makes a new process wait."""
         patch.setattr(time, "monotonic", lambda: self.now)
         patch.setattr(os, "fsync", lambda _: None)
         patch.setattr(os, "fdatasync", lambda _: None, raising=False)
@@ -153,6 +155,7 @@ class World:
 
     def cut_unnoticed(self, site, until):
         site.cut(unnoticed_for=until - self.now)
+        self.haunted_until[site.name] = max(self.haunted_until[site.name], until)
 
     def hold_uplink(self, site, until):
         site.held_until["up"] = until
@@ -170,7 +173,7 @@ class World:
         site.cut(unnoticed_for=(unnoticed := self.random.choice([0, 2 * PROBE_SECONDS])))
         del self.sites[site.name]
         self.until[site.name] = until
-        self.is_unwell(site, until + unnoticed)
+        self.is_unwell(site, max(until + unnoticed, self.haunted_until[site.name]))
 
     def leave(self, site, until):
         site.leave()

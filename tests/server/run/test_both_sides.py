@@ -142,3 +142,8 @@ def test_any_faults_in_any_order(runs):
 
     holds()
     assert reached == {*Phase, *StreamPhase, *WorkPhase} - {*STEPS, Phase.STEP_CLOSED}
+
+
+def test_a_site_that_is_killed_behind_a_dead_stream_comes_back():
+    faults = [Fault(194, "cut_unnoticed", "alice", 5), Fault(0, "kill_site", "alice", 0)]
+    assert Phase.ENDED in play({"rounds": 3}, False, 117, faults)
