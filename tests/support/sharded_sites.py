@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from torch import distributed, nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
@@ -136,6 +137,27 @@ class Unusual(Site):
             assert not isinstance(self.model.first.weight, DTensor)
 
 
+class Clipped(Adam):
+    """It is built without memory, and clips the gradient of two batches, which it sums alone."""
+
+    def spread(self):
+        values = self.model.state_dict()
+        with torch.device("meta"):
+            self.model = Net().to(self.dtype)
+        super().spread()
+        self.model.to_empty(device="cpu")
+        set_model_state_dict(self.model, values, options=StateDictOptions(full_state_dict=True))
+
+    def step(self):
+        self.optimizer.zero_grad()
+        for is_last in (False, True):
+            if self.mesh:
+                self.model.set_requires_gradient_sync(is_last)
+            self.loss(self.batch()).backward()
+        nn.utils.clip_grad_norm_(self.model.parameters(), 0.5)
+        self.optimizer.step()
+
+
 class OnlyHead(Site):
     """All but the first rank hold no trainable value."""
 
@@ -241,6 +263,21 @@ def restarting(kind, folder, address, later=None):
     return {"left": left, "last": last, "best": site.weights()}
 
 
+def shrinking(folder, address):
+    """Four ranks leave, and only the even ones come back."""
+    Adam("bob", "four").train(address, 2, state_dir=folder)
+    is_back = not MESHES or distributed.get_rank() % 2 == 0
+    last = [Adam("bob", "pair").train(address, state_dir=folder) if is_back else None]
+    if MESHES:
+        distributed.broadcast_object_list(last)
+    return last[0]
+
+
+def without_memory(site, model):
+    Site.spread(site)
+    model.to_empty(device="meta")
+
+
 def refused(spread, **options):
     def play(folder, address):
         kind = type("Refused", (Site,), {"spread": lambda site: spread(site, site.model)})
@@ -324,6 +361,9 @@ SCENARIOS = {
     "overlapped": training(Site, "square"),
     "compressed": training(Site, "four"),
     "unusual": training(Unusual, "four"),
+    "clipped": training(Clipped, "four"),
+    "shrunk": shrinking,
+    "meta": refused(without_memory),
     "only_head": training(OnlyHead, "four"),
     "idle": reporting,
     "batch_norm": training(Normalised, "four"),
