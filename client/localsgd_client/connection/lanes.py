@@ -27,7 +27,9 @@ FAR_SECONDS = 0.01
 FULL_BYTES = 2 << 20
 # Buffers can take a window's worth of frames at once, so a rate needs several times as many.
 METERED_FRAMES = 12
-_PROBES = 3
+DOUBT_SECONDS = 2.0
+_QUIET_PROBES = 3
+_HEALTH = "/grpc.health.v1.Health/Check"
 _WAIT_SECONDS = 0.2
 
 Metadata = Sequence[tuple[str, str | bytes]]
@@ -57,7 +59,7 @@ class Call:
         self._granted: list[_Lane] = []
         self._lane_calls: list[grpc.RpcContext] = []
         self._asking = threading.Lock()
-        """Taken for good by whichever direction first wants lanes."""
+        """Taken by whichever direction first wants lanes, and kept once they are asked for."""
         self._is_cancelled = False
         self._hello_sent = self._round_trip = 0.0
         session: grpc.StreamStreamMultiCallable[bytes, bytes]
@@ -97,37 +99,49 @@ class Call:
     # Whether lanes would help
 
     def _time_round_trip(self) -> None:
-        """The Welcome has come. If it took long, find out whether a busy coordinator was why."""
+        """The Welcome has come. If it took long, probe now, before chunks queue up on the link."""
+        self._round_trip = time.monotonic() - self._hello_sent
+        if self._round_trip >= FAR_SECONDS:
+            _start(lambda: all(self._probe() for _ in range(_QUIET_PROBES)))
 
-        def probe(shortest: float) -> None:
-            check: grpc.UnaryUnaryMultiCallable[bytes, bytes]
-            with suppress(grpc.RpcError, ValueError):  # The latter is for a closed channel.
-                check = self._channel.unary_unary("/grpc.health.v1.Health/Check")
-                for _ in range(_PROBES):
-                    began = time.monotonic()
-                    check(b"")
-                    shortest = min(shortest, time.monotonic() - began)
-            self._round_trip = shortest
-
-        if (seconds := time.monotonic() - self._hello_sent) >= FAR_SECONDS:
-            threading.Thread(target=probe, args=[seconds], daemon=True).start()
+    def _probe(self) -> bool:
+        """Time one more round trip. Return whether the coordinator still seems far."""
+        check: grpc.UnaryUnaryMultiCallable[bytes, bytes]
+        try:
+            check, began = self._channel.unary_unary(_HEALTH), time.monotonic()
+            check(b"")
+            self._round_trip = min(self._round_trip, time.monotonic() - began)
+        except (grpc.RpcError, ValueError):  # The latter is for a closed channel.
+            self._round_trip = 0.0
+        return self._round_trip >= FAR_SECONDS
 
     def _measure(self, meter: deque[tuple[float, int]], frame: bytes) -> None:
-        """Ask for lanes once the last frames of one direction have filled the window."""
+        """Ask for lanes once the last frames of one direction seem to have filled the window."""
         if self._round_trip < FAR_SECONDS or self._asking.locked():
             return
         meter.append((time.monotonic(), len(frame)))
         moved, seconds = sum(size for _, size in meter) - meter[0][1], meter[-1][0] - meter[0][0]
-        is_full = len(meter) == meter.maxlen and moved * self._round_trip >= FULL_BYTES * seconds
-        if is_full and self._asking.acquire(blocking=False):
-            for number, pointer in wire.LANE_POINTERS.items():
-                arguments = number, self._lanes[pointer]
-                threading.Thread(target=self._serve, args=arguments, daemon=True).start()
+
+        def is_full() -> bool:
+            return moved * self._round_trip >= FULL_BYTES * seconds
+
+        if len(meter) == meter.maxlen and is_full() and self._asking.acquire(blocking=False):
+            _start(self._ask, is_full)
+
+    def _ask(self, is_full: Callable[[], bool]) -> None:
+        """A busy machine passes for a distant one, but now and then it answers quickly."""
+        until = time.monotonic() + DOUBT_SECONDS
+        while self._probe() and is_full():
+            if time.monotonic() >= until:
+                self._serve(1)
+                return
+        self._asking.release()
 
     # Lanes
 
-    def _serve(self, number: int, lane: _Lane) -> None:
+    def _serve(self, number: int) -> None:
         """Open a lane, and read it until it ends. Its own pointer is its heartbeat."""
+        lane = self._lanes[wire.LANE_POINTERS[number]]
 
         def outgoing() -> Iterator[bytes]:
             while not lane.has_ended:
@@ -145,6 +159,9 @@ class Call:
                 if self._is_cancelled or next(call, None) is None:
                     return
                 self._granted.append(lane)
+                if number == 1:  # A coordinator that has none left is spared seven handshakes.
+                    for other in wire.LANE_POINTERS.keys() - {1}:
+                        _start(self._serve, other)
                 for frame in call:
                     if frame != lane.pointer:
                         self._put(lane, lane.inbox, frame)
@@ -165,3 +182,7 @@ class Call:
             with suppress(queue.Empty):
                 return lane.inbox.get(timeout=_WAIT_SECONDS)
         raise CallBrokenError("one of its connections broke")
+
+
+def _start(work: Callable[..., object], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, name="localsgd-lanes", daemon=True).start()

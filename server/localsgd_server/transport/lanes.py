@@ -99,7 +99,7 @@ class Lanes:
         call = self._calls.get((await self._identify(context), _header(context, wire.STREAM_KEY)))
         pointers = {str(number): pointer for number, pointer in wire.LANE_POINTERS.items()}
         pointer = pointers.get(_header(context, wire.LANE_KEY))
-        if call is None or pointer is None or pointer in call.lanes or self.granted >= MAX_LANES:
+        if call is None or pointer is None or pointer in call.lanes or not self._has_room(call):
             return
         lane = call.lanes[pointer] = _Lane(pointer)
         self.granted += 1
@@ -112,6 +112,10 @@ class Lanes:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
+
+    def _has_room(self, call: Call) -> bool:
+        """A round waits for its slowest site, so the first to ask must leave lanes for the rest."""
+        return self.granted < MAX_LANES and len(call.lanes) < max(2, MAX_LANES // len(self._calls))
 
 
 def _header(context: Context, key: str) -> Any:

@@ -1,6 +1,7 @@
 """A site on a long and fast link spreads its chunks over more connections, while they last."""
 
 import queue
+import threading
 
 import grpc
 import pytest
@@ -10,7 +11,9 @@ from harness import PATIENCE, ServerThread, wait_for
 from localsgd_client.connection import lanes as site_lanes
 from localsgd_client.connection.endpoint import Endpoint
 from localsgd_common import wire
+from localsgd_common.errors import AccessError
 from localsgd_protos import training_pb2 as pb
+from localsgd_server.federation.invites import revoke_invite
 from localsgd_server.transport import lanes as coordinator_lanes
 from support.sites import Site, final_model
 
@@ -29,6 +32,7 @@ def far(monkeypatch, proxy):
     """A long link, which counts as fast however busy the machine is."""
     monkeypatch.setattr(site_lanes, "FULL_BYTES", 1)
     monkeypatch.setattr(site_lanes, "METERED_FRAMES", 2)
+    monkeypatch.setattr(site_lanes, "DOUBT_SECONDS", 0)
 
     def lay(server):
         line = proxy(server)
@@ -38,14 +42,18 @@ def far(monkeypatch, proxy):
     return lay
 
 
+def has_no_lane_threads():
+    return all(thread.name != "localsgd-lanes" for thread in threading.enumerate())
+
+
 def far_site(server, line, connections):
     site = Site(server, "alice", values=VALUES, hold_at=1, address=line.address).held()
     wait_for(lambda: line.connections == connections, "the lanes")
     return site
 
 
-@pytest.mark.parametrize("granted", [8, 2, 0])
-def test_lanes_change_no_bit(tmp_path, monkeypatch, far, expected, granted):
+@pytest.mark.parametrize(("granted", "connections"), [(8, 9), (2, 9), (0, 2)])
+def test_lanes_change_no_bit(tmp_path, monkeypatch, far, expected, granted, connections):
     monkeypatch.setattr(coordinator_lanes, "MAX_LANES", granted)
     pointers, read = set(), coordinator_lanes.Call.read
 
@@ -55,9 +63,50 @@ def test_lanes_change_no_bit(tmp_path, monkeypatch, far, expected, granted):
 
     monkeypatch.setattr(coordinator_lanes.Call, "read", noting)
     with ServerThread(tmp_path / "run", **SETTINGS, insecure=False) as server:
-        site = far_site(server, line := far(server), 9)
+        site = far_site(server, line := far(server), connections)
         assert torch.equal(final_model(server, [site.release()]), expected)
-    assert (len(pointers), line.connections) == (granted, 9)
+    assert (len(pointers), line.connections) == (granted, connections)
+    wait_for(has_no_lane_threads, "the lanes' threads")
+
+
+def test_a_near_coordinator_that_is_slow_to_answer_at_first_gets_no_lanes(
+    tmp_path, monkeypatch, far, proxy
+):
+    def seem_far(call):
+        call._round_trip = 0.05
+
+    monkeypatch.setattr(site_lanes.Call, "_time_round_trip", seem_far)
+    monkeypatch.setattr(site_lanes, "DOUBT_SECONDS", PATIENCE)
+    with ServerThread(tmp_path / "run", **SETTINGS) as server:
+        line = proxy(server)
+        site = Site(server, "alice", values=VALUES, hold_at=1, address=line.address).held()
+        wait_for(has_no_lane_threads, "the probes")
+        final_model(server, [site.release()])
+    assert line.connections == 1
+
+
+def test_sites_share_the_lanes_and_a_revoked_one_gives_its_own_back(tmp_path, monkeypatch, far):
+    opened, grantors, open_call = [], [], coordinator_lanes.Lanes.open
+
+    def noting(lanes, *arguments):
+        grantors.append(lanes)
+        opened.append(call := open_call(lanes, *arguments))
+        return call
+
+    monkeypatch.setattr(coordinator_lanes, "MAX_LANES", 8)
+    monkeypatch.setattr(coordinator_lanes.Lanes, "open", noting)
+    with ServerThread(tmp_path / "run", **SETTINGS | {"clients": 2}, insecure=False) as server:
+        line = far(server)
+        options = {"values": VALUES, "hold_at": 1, "address": line.address}
+        alice, bob = (Site(server, name, **options) for name in ("alice", "bob"))
+        wait_for(lambda: [len(call.lanes) for call in opened] == [4, 4], "equal shares")
+        bob.held()
+        revoke_invite(server.directory, "bob")
+        wait_for(lambda: grantors[0].granted == 4, "bob's lanes")
+        with pytest.raises(AccessError, match="revoked"):
+            bob.release().done.result(PATIENCE)
+        alice.leave()
+        wait_for(lambda: grantors[0].granted == 0 and has_no_lane_threads(), "alice's lanes")
 
 
 @pytest.mark.parametrize("way", ["up", "down"])
