@@ -46,8 +46,8 @@ class Forecaster(BaseModel):
 
     @property
     def pace(self) -> float:
-        """The share of its outer step that `auto` takes. Late updates bear only a shorter one."""
-        return 0.6 + 0.2 * self.boldness
+        """The share of its outer step that `auto` takes. Like sites swing at the whole of it."""
+        return 0.6 + self.boldness * (0.4 - 0.3 * (self.alike or 0))
 
     def observe(self, record: RoundRecord, updates: Sequence[Update]) -> None:
         self.alike = likeness(record) if self.alike is None else self.alike
