@@ -43,8 +43,10 @@ class People:
     """Columns such as age, in which five people would hardly have under five values."""
     is_stated: bool = False
     """Whether the user has said who they are."""
-    stretched: frozenset[Column] = frozenset()
-    """Columns in which each stretch of one value may be a single person's."""
+    unvouched: frozenset[Column] = frozenset()
+    """If the people may be few: the columns of which the user has said nothing."""
+    seem_few: bool = False
+    """Whether some value's rows are as alike as one person's, in a table that is small."""
 
     def of(self, rows: Indices) -> Indices:
         """Number the person of each row."""
@@ -70,6 +72,18 @@ class People:
             )
             counts = np.minimum(counts, _distinct(persons[rows], codes, len(counts)))
         return np.minimum(counts, self._sharing_by_likeness(codes, rows, counts >= MIN_ROWS))
+
+    def sharing_label(self, column: Column, rows: Indices) -> Indices:
+        """Do the same for a column's labels, given the `rows` that have one."""
+        labels = column.labels
+        codes = labels.codes[rows]
+        counts = self.sharing(codes, rows)
+        if column not in self.unvouched or not np.ptp(labels.codes):  # A constant is the site's.
+            return counts
+        # Each stretch of one label may be a single person's.
+        stretches = np.bincount(codes[np.diff(codes, prepend=-1) != 0])
+        bound = np.minimum(counts, 1 if self.seem_few else stretches)
+        return np.where(np.bincount(codes) <= RARE_ROWS, bound, counts)
 
     def _sharing_by_likeness(self, codes: Indices, rows: Indices, common: Mask) -> Indices:
         """Bound the people of each rare code: ten rows with one age may be one person's."""

@@ -25,7 +25,8 @@ from localsgd_client.nocode.identifiers import (
 )
 from localsgd_client.nocode.people import FEW_ROWS, RARE_ROWS, Grouping, People
 from localsgd_client.nocode.source import Source
-from localsgd_common.nocode.schema import MIN_ROWS
+from localsgd_common.nocode.schema import MIN_ROWS, column_key
+from localsgd_common.nocode.words import AGE
 
 _SEVERAL_GROUPS, _MANY_GROUPS = 4, 7  # Effective counts: people's rows are rarely even.
 _CROWD = 25
@@ -36,6 +37,7 @@ _MAX_NUMBER_COLUMNS = 100
 _MAX_TEXT_COLUMNS = 300
 _SCREENED_ROWS = 20_000
 _SMALL_TABLE = 20 * FEW_ROWS
+_ALIKE = 5.0  # Chance gives such agreement less than once in e^5 tries.
 _STARTS = 3
 _LONGEST_KEY = 8
 
@@ -52,9 +54,16 @@ def find_people(source: Source, target: Column, vouched: set[Column]) -> People:
     ):
         # Groups are numbered as they first appear, so equal groupings have equal codes.
         found.setdefault(grouping.groups.codes.tobytes(), grouping)
-    possible, unvouched = tuple(found.values()), frozenset(columns) - vouched
+    possible = tuple(found.values())
+
+    def people(likeliest: Grouping | None) -> People:
+        if search.shows_a_crowd(likeliest):
+            return People(likeliest, possible, search.varied())
+        unvouched, few = frozenset(columns) - vouched, search.seem_few()
+        return People(likeliest, possible, search.varied(), unvouched=unvouched, seem_few=few)
+
     if not (likely := [grouping for grouping in possible if _is_likely(grouping)]):
-        return People(None, possible, search.varied(), stretched=unvouched)
+        return people(None)
     best = likely[0]
     around = [each for each in possible if best.groups.lie_within(each.groups)]
     if best.signs >= 2 and best.groups.effective_count >= _CROWD:
@@ -74,9 +83,7 @@ def find_people(source: Source, target: Column, vouched: set[Column]) -> People:
         and each.groups.count < 0.7 * best.groups.count
         and each.groups.typical_size <= RARE_ROWS
     ]
-    likeliest = min(wider, key=lambda each: each.groups.count, default=best)
-    stretched = unvouched if likeliest.groups.count < _CROWD else frozenset()
-    return People(likeliest, possible, search.varied(), stretched=stretched)
+    return people(min(wider, key=lambda each: each.groups.count, default=best))
 
 
 def _is_likely(grouping: Grouping) -> bool:
@@ -131,6 +138,45 @@ class _Search:
         return tuple(
             c for c, p in zip(self._columns, self._constancy.chance, strict=True) if p < seldom
         )
+
+    def shows_a_crowd(self, likeliest: Grouping | None) -> bool:
+        """Whether the table has many groups of rows, many ages, or a named identifier's values."""
+        if likeliest and likeliest.signs and likeliest.groups.count >= _CROWD:
+            return True
+        return any(
+            self._groups(index).count >= min(_CROWD, len(column) / 2)
+            for index, column in enumerate(self._columns)
+            if AGE.fullmatch(column_key(column.name)) or names_a_person(column.name)
+        )
+
+    def seem_few(self) -> bool:
+        """Whether a small table has a value whose few rows agree elsewhere, as one person's do.
+
+        Among many different words, some would by chance. A tiny table can show nothing.
+        """
+        columns = self._columns
+        if len(columns[0]) > _SMALL_TABLE:
+            return False
+        groups = [self._groups(index) for index in range(len(columns))]
+        if any(
+            c.kind == "text" and g.count >= _CROWD for c, g in zip(columns, groups, strict=True)
+        ):
+            return False
+        if len(columns[0]) < FEW_ROWS:
+            return True
+        codes = np.column_stack([each.codes + 1 for each in groups])
+        sizes = np.column_stack([np.bincount(each)[each] for each in codes.T])
+        for column, own in zip(columns, groups, strict=True):
+            if column.kind == "number" or column in self._vouched:
+                continue
+            for code in np.flatnonzero((own.sizes >= 3) & (own.sizes <= FEW_ROWS)):
+                first, *others = np.flatnonzero(own.codes == code)
+                agree = (codes[others] == codes[first]).all(0) & (codes[first] > 0)
+                agree &= sizes[first] > own.sizes[code]  # A label agrees with its own code.
+                chance = np.log(sizes[first, agree] / len(codes)).sum() * len(others)
+                if chance < -_ALIKE:
+                    return True
+        return False
 
     def _is_doubtful(self, index: int) -> bool:
         """Whether another column tends to stay the same within this one's small groups.

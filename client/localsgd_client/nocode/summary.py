@@ -10,7 +10,7 @@ from localsgd_client.nocode.column import Column, Indices
 from localsgd_client.nocode.identifiers import could_number_people, reason_to_withhold
 from localsgd_client.nocode.images import ImageFiles, Images
 from localsgd_client.nocode.moments import coarse_count, moments, rounded
-from localsgd_client.nocode.people import RARE_ROWS, People
+from localsgd_client.nocode.people import People
 from localsgd_client.nocode.source import Source, check_size
 from localsgd_common.errors import DataError, ProblemsError
 from localsgd_common.nocode.schema import (
@@ -229,13 +229,8 @@ def _common_values(column: Column, rows: Indices, people: People) -> tuple[tuple
     """Return the values that enough people share, and the share of filled cells that they cover."""
     labels = column.labels
     rows = rows[labels.codes[rows] >= 0]
-    codes = labels.codes[rows]
-    counts = np.bincount(codes)
-    sharing = people.sharing(codes, rows)
-    if column in people.stretched and np.ptp(labels.codes):  # A constant is the whole site's.
-        stretches = np.bincount(codes[np.diff(codes, prepend=-1) != 0])
-        sharing = np.where(counts <= RARE_ROWS, np.minimum(sharing, stretches), sharing)
-    common = np.flatnonzero(sharing >= MIN_ROWS)
+    counts = np.bincount(labels.codes[rows])
+    common = np.flatnonzero(people.sharing_label(column, rows) >= MIN_ROWS)
     values = sorted((labels.spellings[code] for code in common), key=value_key)
     return tuple(values), counts[common].sum() / max(1, counts.sum())
 

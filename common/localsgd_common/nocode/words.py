@@ -1,7 +1,11 @@
 """Words for the two sides of what tables most often record."""
 
+import re
+
 from localsgd_common.nocode.schema import value_key
 
+AGE = re.compile(r"(.*_)?(age|alter|âge|edad|età|eta|idade|leeftijd|ålder|alder|wiek)(_.*)?")
+"""The keys of columns that hold ages."""
 YES, NO, MALE, FEMALE, DEAD, ALIVE = SYNONYMS = [
     frozenset(words.split())
     for words in (

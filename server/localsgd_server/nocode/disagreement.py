@@ -18,13 +18,12 @@ from localsgd_common.nocode.schema import (
     number_text,
     value_key,
 )
-from localsgd_common.nocode.words import OPPOSITES, SYNONYMS
+from localsgd_common.nocode.words import AGE, OPPOSITES, SYNONYMS
 
 Codes = frozenset[str]
 Split = tuple[str, list[str], Callable[[str], str]]
 """The most usual site, those that disagree with it, and a way to say what a site has."""
 
-_AGE = re.compile(r"(.*_)?(age|alter|âge|edad|età|eta|idade|leeftijd|ålder|alder|wiek)(_.*)?")
 _OLDEST = 110
 _LARGE_FACTOR, _LARGE_FACTOR_ACROSS_AGES, _HUGE_FACTOR = 8, 15, 100
 
@@ -44,7 +43,7 @@ def find_disagreements(
         if images := summary.images:
             pixels = ColumnSummary(name="pixels", kind="number", moments=images.moments)
             by_key.setdefault("pixels", {})[site] = pixels
-    ages = [columns for key, columns in by_key.items() if _AGE.fullmatch(key)]
+    ages = [columns for key, columns in by_key.items() if AGE.fullmatch(key)]
     targets = {site: summary.target for site, summary in sites.items() if summary.target}
     # Folders of images are commonly dealt out by class, so only their spellings are compared.
     is_outcome = not any(summary.images for summary in sites.values())

@@ -73,9 +73,6 @@ def drawn(seed):
     people = random.integers(*[(5, 13), (13, 50), (50, 300)][seed % 3])
     most = random.integers(1, random.choice([6, 51]))
     traits = list(random.choice(TRAITS, random.integers(1, 5), replace=False))
-    # Shuffled, with no identifier and one trait, six people look like a table of one row each.
-    if len(traits) == 1 and people < 20:
-        traits = [*traits, random.choice([each for each in TRAITS if each not in traits])]
     return seed, people, random.choice([1, most]), most, traits, bool(random.integers(2))
 
 
@@ -99,6 +96,17 @@ def test_no_person_s_trait_is_sent_from_a_few_people_s_rows_in_order(seeds):
         columns["drug"] = np.where(person == 0, "orphan", "")
         with contextlib.suppress(DataError):
             assert_values_are_shared(site_of(columns), columns, person)
+
+
+def test_one_person_s_trait_stays_in_a_file_in_order_of_date():
+    random = np.random.default_rng(0)
+    person = random.permutation(np.repeat(np.arange(12), 15))
+    columns = {"origin": np.array(["a"] * 11 + ["b"])[person], "y": random.integers(0, 2, 180)}
+    columns |= {"sex": np.array(["f", "m"])[person % 2], "pulse": random.integers(50, 120, 180)}
+    site = site_of(columns)
+    assert not sent_values(site)["origin"] and "--one-row-each" in site.withheld["origin"]
+    with_ages = site_of(columns | {"age": random.integers(20, 90, 180)})
+    assert sent_values(with_ages)["origin"] == {"a", "b"}
 
 
 def check_table(table):

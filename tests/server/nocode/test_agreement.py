@@ -39,7 +39,7 @@ def wait_for_refused_sites(monkeypatch):
 
 def site_of(columns):
     source = from_arrow("t", pa.table(columns), ReadOptions())
-    return prepare_site(source, None, "y", 0, ColumnChoices())
+    return prepare_site(source, None, "y", 0, ColumnChoices(one_row_each=True))
 
 
 class Coordinator:
