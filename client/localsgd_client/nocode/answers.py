@@ -112,7 +112,9 @@ class Answers:
             counts = small_counts.holders(self._traits[kept], self._persons[kept])
             enough = np.full(len(counts), MIN_ROWS)
             enough[: len(self._card.classes)] = max(MIN_ROWS, 1 + self._card.inputs)
-            return np.r_[headcount(self._persons[kept]), small_counts.veiled(counts, enough)]
+            return np.array(
+                [headcount(self._persons[kept]), *small_counts.veiled(counts, enough)], float
+            )
         training, point = self._own.training, np.array(question.values)
         if point.size != sums.coefficient_count(self._card):
             raise ValueError
@@ -137,7 +139,8 @@ class Answers:
                 yield np.zeros(Ranking.LENGTH)
                 continue
             cells = cells_of(self._model, examples)
-            own = np.array([np.bincount(cells[examples.targets == c], None, CELLS) for c in (0, 1)])
+            by_class = [cells[examples.targets == each] for each in (0, 1)]
+            own: Array = np.array([np.bincount(each, None, CELLS) for each in by_class], float)
             flagged = np.array([own[:, cell:].sum(1) for cell in sums.thresholds(counts)])
             missed = 0.0
             if (risks := self._own.risks(part, self._model)) is not None:
