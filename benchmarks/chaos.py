@@ -50,7 +50,11 @@ SECURE_CASES = {
         ("auto", SMALL),
     ]
 }
-ALL_CASES = CASES | SECURE_CASES
+OVERLAP_CASES = {
+    "overlap-auto": (SMALL, {"algorithm": "auto", "overlap": True}),
+    "overlap-int8": (LARGE, {"compression": "int8", "overlap": True}),
+}
+ALL_CASES = CASES | SECURE_CASES | OVERLAP_CASES
 
 
 def moments(run: PacedRun, count: int, dice: random.Random) -> Iterator[None]:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from harness import in_thread, results, wait_for
+from localsgd_client.policy import Policy, PolicyError
 from localsgd_server.storage.rollback import roll_back
 from support.overlapping import (
     GAIN,
@@ -33,9 +34,9 @@ def is_expected(server, name):
     return server.call(lambda view: name in view.coordinator.machine.roster.expected())
 
 
-def held_in_round_3(server):
+def held_in_round_3(server, **options):
     """Round 2 has closed while one site is held, and the others have got as far as they can."""
-    sites = start(server, hold_at=IN_ROUND_3)
+    sites = start(server, hold_at=IN_ROUND_3, **options)
     wait_for_round(server, 2)
     for site in sites[1:]:
         site.reaches(4 * STEPS)
@@ -67,6 +68,16 @@ def test_a_pause_keeps_sites_one_round_ahead_and_a_new_h_waits_for_them(tmp_path
     lengths = [STEPS] * 4 + [2, 2]
     assert [[c.steps for c in r.clients] for r in server.rounds()] == [[h] * 4 for h in lengths]
     assert all(site.steps == list(range(sum(lengths))) for site in sites)
+
+
+def test_a_site_takes_no_step_ahead_that_its_policy_would_refuse(tmp_path):
+    with coordinator(tmp_path) as server:
+        strict, *others = held_in_round_3(server, policy=Policy(min_local_steps=STEPS))
+        server.call(lambda view: view.change({"local_steps": 2}))
+        strict.release()
+        finish(server, others)
+    assert isinstance(strict.done.exception(), PolicyError) and len(strict.steps) == 4 * STEPS
+    assert [len(record.clients) for record in server.rounds()] == [4, 4, 4, 4, 3, 3]
 
 
 def test_a_stop_drops_the_steps_ahead(tmp_path):
