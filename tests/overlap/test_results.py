@@ -91,6 +91,7 @@ def test_a_simulated_round_lasts_the_longer_of_its_steps_and_its_exchange(cost, 
         (2, {}, None),
         (5, {}, "Try `overlap`"),
         (5, {"algorithm": "diloco"}, None),
+        (5, {"algorithm": "auto"}, None),
         (5, {"clients_per_round": 2}, None),
         (5, {"overlap": True}, None),
         (20, {}, "Raise `local_steps`"),
@@ -102,6 +103,18 @@ def test_the_advice_suggests_overlap_only_where_it_pays(cost, settings, advice):
     result = simulate(problem, local_steps=5, rounds=4, round_cost=cost, **settings)
     given = result.points[-1].record.advice
     assert advice in given if advice else given is None
+
+
+@pytest.mark.parametrize("split", ["iid", "shards"])
+def test_overlap_is_suggested_unless_updates_cancel_and_then_comes_sooner(split):
+    problem = digits_problem(lambda: nn.Linear(64, 10), split, momentum=0.9, lr=0.05)
+    terms = {"algorithm": "local-sgd", "local_steps": 10, "round_cost": 14}
+    blocking = simulate(problem, rounds=8, **terms)
+    is_suggested = any("overlap" in (point.record.advice or "") for point in blocking.points)
+    assert is_suggested == (split == "iid")
+    if is_suggested:
+        overlapped = simulate(problem, overlap=True, time_limit=8 * 24 / 1.1, **terms)
+        assert overlapped.metrics["loss"] < blocking.metrics["loss"]
 
 
 def test_steps_ahead_are_paid_for_once_and_before_they_leave(tmp_path):

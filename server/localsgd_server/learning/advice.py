@@ -8,7 +8,7 @@ from localsgd_server.learning.diagnostics import DRIFT_DOMINATES, cancellation, 
 # The first rounds include start-up costs, and corrections need a few to take hold.
 WARM_UP_ROUNDS = 3
 # An overlapped round gains less, so the exchange and the steps must be of like length.
-OVERLAP_PAYS_WITHIN = 2.0
+OVERLAP_PAYS_WITHIN = 1.5
 
 
 def advise(record: RoundRecord, settings: Settings) -> str | None:
@@ -26,7 +26,8 @@ def advise(record: RoundRecord, settings: Settings) -> str | None:
     if record.missing or not cost:
         return None
     steps = record.local_steps
-    if steps / OVERLAP_PAYS_WITHIN < cost < steps * OVERLAP_PAYS_WITHIN and _may_overlap(settings):
+    is_alike = steps / OVERLAP_PAYS_WITHIN < cost < steps * OVERLAP_PAYS_WITHIN
+    if is_alike and _bears_delay(record, settings):
         return (
             f"Sites stand idle while updates travel, for {cost / (cost + steps):.0%} of a round. "
             "Try `overlap`, which lets them step on; the simulator shows what your model gains."
@@ -42,8 +43,12 @@ def advise(record: RoundRecord, settings: Settings) -> str | None:
     return None
 
 
-def _may_overlap(settings: Settings) -> bool:
-    """Elsewhere the delay costs about as many rounds as it saves, or a sample waits anyway."""
+def _bears_delay(record: RoundRecord, settings: Settings) -> bool:
+    """Whether this is plain averaging of updates that do not cancel.
+
+    Elsewhere the delay of `overlap` may cost more rounds than it saves, or a sample waits anyway.
+    """
     algorithm = choose_algorithm(settings)
-    suits = algorithm.tuned or (algorithm.outer == "none" and algorithm.correction != "control")
+    is_plain = not algorithm.tuned and algorithm.outer == "none"
+    suits = is_plain and algorithm.correction != "control" and cancellation(record) <= 1
     return suits and not (settings.overlap or settings.clients_per_round)
