@@ -117,7 +117,9 @@ def test_overlap_is_suggested_unless_updates_cancel_and_then_comes_sooner(split)
         assert overlapped.metrics["loss"] < blocking.metrics["loss"]
 
 
-def test_steps_ahead_are_paid_for_once_and_before_they_leave(tmp_path):
+def test_steps_ahead_are_paid_for_once_and_before_they_leave(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))  # With no other test's ledger.
+
     class Watched(PrivateSite):
         def train(self, address):
             return super().train(address, state_dir=tmp_path, on_model=self.check)

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,8 @@ from localsgd_protos.secure_pb2 import SumRequest
 
 logger = logging.getLogger("localsgd.client")
 
+Save = Callable[[dict[str, Any]], None]
+
 
 @dataclass(frozen=True)
 class Order:
@@ -55,6 +57,8 @@ class Order:
     """The round's steps were taken ahead, and count."""
     ahead: pb.Plan | None = None
     """Under `overlap`, the plan of the steps to take as soon as the update has been sent."""
+    catches_up: bool = False
+    """An earlier process's last update has counted, so the state that it saved with it holds."""
 
 
 class Bystander:
@@ -96,8 +100,8 @@ class Bystander:
     def capture(self) -> None:
         """Make the weights ready to send."""
 
-    def send_update(self, mean_gradient: Tensor | None) -> None:
-        """Send `report` with the captured weights.
+    def send_update(self, mean_gradient: Tensor | None, save: Save | None = None) -> None:
+        """Send `report` with the captured weights, once `save` has had what `offer` takes.
 
         `mean_gradient` is overwritten, and must then be left alone until the next order. So must
         the weights, unless the order has a plan `ahead`, under which both are copied.
@@ -124,6 +128,7 @@ class Exchange(Bystander):
         self._link = Link(endpoint, patience, self._overseer)
         self._shift: Tensor | None = None
         self._plan = pb.Plan()
+        self._offered: Mapping[str, Any] | None = None
         self._diverged = self._wants_mean_gradient = self._goes_on = False
         self._ahead: pb.Plan | None = None
         """The plan of the steps that follow the last update, while they may be of use."""
@@ -201,7 +206,7 @@ class Exchange(Bystander):
     def capture(self) -> None:
         self._weights.capture()
 
-    def send_update(self, mean_gradient: Tensor | None) -> None:
+    def send_update(self, mean_gradient: Tensor | None, save: Save | None = None) -> None:
         gradient = mean_gradient if self._wants_mean_gradient else None
         if self._kept_waiting is not None:
             self.report.overlapped_seconds = max(
@@ -209,7 +214,12 @@ class Exchange(Bystander):
             )
         self._ahead = plan_ahead(self._plan) if self._goes_on else None
         if self._ahead is None:
-            self._answer(self._chain.send(self._weights.parts, gradient))
+            draft = self._chain.send(self._weights.parts, gradient)
+            if save:
+                # A lean round's correction is worked out from the weights that were sent.
+                is_lean = self._plan.correction == "control" and not self._plan.sections
+                save(self.state() | {"sent": copy_of(self._weights) if is_lean else None})
+            self._answer(draft)
             return
         self._sent = copy_of(self._weights)
         sent, gradient = bytes_of(self._sent), None if gradient is None else gradient.clone()
@@ -225,6 +235,10 @@ class Exchange(Bystander):
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._chain.restore(state)
+
+    def offer(self, state: Mapping[str, Any]) -> None:
+        """Note the state in which an earlier process sent an update, which may have counted."""
+        self._offered = state
 
     def close(self) -> None:
         self._link.close()
@@ -280,6 +294,10 @@ class Exchange(Bystander):
         if self._masker:
             self._masker.let_go()
         self.report = pb.Report(ticket=start.ticket, download_seconds=self._replica.seconds)
+        offered, self._offered = self._offered, None
+        catches_up = offered is not None and self._chain.catch_up(start, offered)
+        if offered and catches_up:
+            self._sent = offered["sent"]
         term = self._chain.begin(start, self._replica.data, self.report, self._pull, is_done)
         self._sent, self._wants_mean_gradient = None, term.wants_mean_gradient
         shift = self._shift = term.shift
@@ -296,6 +314,7 @@ class Exchange(Bystander):
             term.wants_mean_gradient or bool(ahead and self._replica.framings.sections),
             is_done,
             ahead,
+            catches_up,
         )
 
     def _pull(self) -> Tensor:

@@ -152,6 +152,7 @@ class SiteFolder:
 
 def _delete_state(folder: Path) -> None:
     # A command that was killed may have left a temporary file too.
-    for path in [*folder.glob("*.pt"), *folder.glob("*.bookmark"), *folder.glob(".*.partial")]:
+    patterns = ("*.pt", "*.sent", "*.bookmark", ".*.partial")
+    for path in [path for pattern in patterns for path in folder.glob(pattern)]:
         with suppress(OSError):
             path.unlink()

@@ -47,13 +47,13 @@ class Alignment:
         self.layer = layer
         self._is_shared = is_shared
         """Private statistics have no offset, but must suit the global weights all the same."""
-        self._started_from = self._running()
+        self.started_from = self._running()
         self.forget()
 
     def forget(self) -> None:
         self.offset = torch.zeros_like(self._running()[0])
         self.ratio = torch.ones_like(self.offset)
-        self._sent: Tensor | None = None
+        self.sent: Tensor | None = None
 
     def compare(self, is_next: bool) -> None:
         """Set the last round's statistics against the global ones that they were averaged into.
@@ -61,16 +61,16 @@ class Alignment:
         The layer holds those only if this round `is_next`. Later ones belong to other weights, so
         a site that has sat out takes the ones that its own round started from.
         """
-        if self._is_shared and self._sent is not None and self._sent.isfinite().all():
-            mean, variance = self._running() if is_next else self._started_from
-            own_mean, own_variance = self._sent.to(mean)
+        if self._is_shared and self.sent is not None and self.sent.isfinite().all():
+            mean, variance = self._running() if is_next else self.started_from
+            own_mean, own_variance = self.sent.to(mean)
             self.offset = ((own_mean - mean) / variance.sqrt()).clamp(-LIMIT, LIMIT)
             self.ratio = (own_variance / variance).sqrt().clamp(max=LIMIT)
 
     def begin(self) -> None:
         """Start a round from the global statistics that the layer holds."""
-        mean, variance = self._started_from = self._running()
-        self.offset, self.ratio, self._sent = self.offset.to(mean), self.ratio.to(mean), None
+        mean, variance = self.started_from = self._running()
+        self.offset, self.ratio, self.sent = self.offset.to(mean), self.ratio.to(mean), None
         self._gap = self.offset * variance.sqrt()
         self._expected = mean + self._gap, variance * self.ratio**2
         # A channel that was silent here may wake up, and then says little about the global one.
@@ -99,7 +99,7 @@ class Alignment:
         """
         if not (weight := float(self._sums[2, 0])):
             return  # The layer has not trained.
-        mean, variance = self._sent = self._sums[:2] + (1 - weight) * torch.stack(self._expected)
+        mean, variance = self.sent = self._sums[:2] + (1 - weight) * torch.stack(self._expected)
         pooled = torch.lerp(variance + self._gap**2, variance / self._spread, absent_share)
         with torch.inference_mode():  # A tensor made in this mode can be written only in it.
             self.layer.running_mean.copy_(mean - absent_share * self._gap)
@@ -240,11 +240,18 @@ class BatchNorms:
             layer.forget()
 
     def state(self) -> dict[str, Any]:
-        return {"batch_norms": [(layer.offset, layer.ratio) for layer in self._layers]}
+        return {
+            "batch_norms": [(layer.offset, layer.ratio) for layer in self._layers],
+            "sent_statistics": [(layer.sent, layer.started_from) for layer in self._layers],
+            "sent_round": self._sent_round,
+        }
 
     def restore(self, state: Mapping[str, Any]) -> None:
         for layer, saved in zip(self._layers, state.get("batch_norms", ()), strict=False):
             layer.offset, layer.ratio = saved
+        for layer, saved in zip(self._layers, state.get("sent_statistics", ()), strict=False):
+            layer.sent, layer.started_from = saved
+        self._sent_round = state.get("sent_round", -1)
 
     def _is_on(self) -> bool:
         return self._plan.global_batch_norm and self._plan.task == pb.Plan.TRAIN

@@ -29,13 +29,16 @@ _LAYERS = ".layers"
 class Keeper:
     """A `state_dir` gets everything. Without one, the default folder gets the private tensors.
 
-    Only the first rank calls `read` and `write`, with the whole site's `state`.
+    Only the first rank calls `read` and `write`, with the whole site's `state`. An update may
+    count while its site is dead, so a second file has the state in which the last one was sent.
     """
 
     def __init__(
         self, site: Site, optimizers: Sequence[Optimizer], weights: Weights, run_id: str, name: str
     ) -> None:
         self.file = StateFile(site.state_dir, run_id, name)
+        self._sent_file = StateFile(site.state_dir, run_id, name, ".sent")
+        self._sent: dict[str, Any] | None = None
         self._site, self._weights, self._name = site, weights, name
         self._local = LocalState(optimizers, weights.private)
         self.ahead = Ahead(weights, optimizers, self._local)
@@ -59,9 +62,12 @@ class Keeper:
             self._local.require_saveable()
         if site.state_dir or self._trained_shapes:
             self.file.make_folder()
-        if (site.state_dir or self._weights.private) and (state := self._load()):
+        if (site.state_dir or self._weights.private) and (state := self._load(self.file)):
             if chain := state.pop("exchange", None):
                 exchange.restore(chain)
+            if sent := self._load(self._sent_file):
+                exchange.offer(sent.pop("exchange"))
+                self._sent = sent
             return {"rollbacks": 0} | state
         if not site.private_from:
             return None
@@ -70,9 +76,13 @@ class Keeper:
             raise StorageError(f"`private_from`: {site.private_from} holds no private tensors")
         return {"private": private, "rollbacks": None}
 
-    def _load(self) -> dict[str, Any] | None:
+    def read_sent(self) -> dict[str, Any] | None:
+        """Return what every rank must `restore` once an order `catches_up`."""
+        return self._sent
+
+    def _load(self, file: StateFile) -> dict[str, Any] | None:
         try:
-            return self.file.load(self._packages)
+            return file.load(self._packages)
         except StorageError as error:
             if self._weights.private:
                 raise
@@ -123,7 +133,8 @@ class Keeper:
         except StorageError as error:  # A resumed run's `config` may choose another optimizer.
             self._do_without(error)
             self._local.restore(_lasting(state))
-        self._best.restore(state)
+        if not state.get("was_sent"):
+            self._best.restore(state)
         self.batch_norms.restore(state)
         self._rollbacks, self._has_restored = state["rollbacks"], True
 
@@ -139,6 +150,20 @@ class Keeper:
         except StorageError as error:
             self._do_without(error)
             self.file.save(_lasting(state))
+        self._sent = None
+        self._sent_file.path.unlink(missing_ok=True)
+
+    def sent_state(self) -> dict[str, Any]:
+        """Return what the round's steps have changed of the `state`."""
+        changed = {"private": self._local.copy_private(), "was_sent": True}
+        state = self._local.state(self._site.state_dir is not None) | self.batch_norms.state()
+        return state | changed | {"rollbacks": self._rollbacks}
+
+    def write_sent(self, state: dict[str, Any], exchange_state: dict[str, Any]) -> None:
+        try:
+            self._sent_file.save(state | {"exchange": exchange_state})
+        except StorageError as error:
+            self._do_without(error)
 
     def finish(self, layout: Layout, model: Tensor) -> None:
         """Under an agent, keep the private tensors for any run that begins with the final model."""

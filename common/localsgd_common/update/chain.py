@@ -105,6 +105,14 @@ class Chain:
         }
         return state | {key: value for each in self._stages for key, value in each.state().items()}
 
+    def catch_up(self, start: pb.Start, state: Mapping[str, Any]) -> bool:
+        """Take up the `state` from just after an update was made, if that update has counted."""
+        counted = state["answered_round"] == start.counted_round > self._answered_round
+        if counted := counted and state["rollbacks"] == start.plan.rollbacks:
+            self.restore(state)
+            self._holds_update = True
+        return bool(counted)
+
     def restore(self, state: Mapping[str, Any]) -> None:
         # Format 1 lacks these two keys, and always holds a control variate's.
         self._choose_correction(state.get("correction", "control"))

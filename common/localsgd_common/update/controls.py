@@ -90,10 +90,13 @@ class ControlVariate(Correction):
                 change.add_(self._base, alpha=share).sub_(mean, alpha=share)
 
     def state(self) -> dict[str, Any]:
-        return {"control": self._own, "control_round": self._own_round}
+        pending = {"pending_control": self._pending, "pending_round": self._pending_round}
+        return {"control": self._own, "control_round": self._own_round} | pending
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self._own, self._own_round = state["control"], state["control_round"]
+        self._pending = state.get("pending_control")
+        self._pending_round = state.get("pending_round", 0)
 
     def _settle(self, briefing: Briefing) -> None:
         """Move c_m if c has moved by the last update, and otherwise forget that update."""

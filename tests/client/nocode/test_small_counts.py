@@ -231,7 +231,9 @@ def test_no_entry_of_a_matrix_is_exact_and_no_direction_is_far_off(three):
 
 
 def test_each_evaluation_has_the_exact_scores_of_a_single_site(site_sums):
-    table = patients(people=26).assign(age=np.r_[66.5, 41:51, 58, 61:75], y=["no"] * 11 + ["yes"] * 15)
+    table = patients(people=26).assign(
+        age=np.r_[66.5, 41:51, 58, 61:75], y=["no"] * 11 + ["yes"] * 15
+    )
     model = build_model(CARD)
     torch.nn.init.ones_(model[1].weight[:, :1])
     sent = site_sums(table).of(model, is_final=False)

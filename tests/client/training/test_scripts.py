@@ -178,7 +178,7 @@ def test_a_layer_that_every_site_freezes_stays(serve, algorithm, how):
 @pytest.fixture
 def reports(monkeypatch):
     sent, send = [], Exchange.send_update
-    monkeypatch.setattr(Exchange, "send_update", lambda e, g: (sent.append(e.report), send(e, g)))
+    monkeypatch.setattr(Exchange, "send_update", lambda e, *a: (sent.append(e.report), send(e, *a)))
     return sent
 
 

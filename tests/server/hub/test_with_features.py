@@ -19,7 +19,9 @@ from support.private_sites import PrivateSite
 from support.raw_client import RawClient
 
 
-def test_a_model_claims_no_epsilon_that_its_first_weights_lack(tmp_path):
+def test_a_model_claims_no_epsilon_that_its_first_weights_lack(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))  # With no other test's ledger.
+
     def claimed(name, epsilon, **settings):
         hub.submit(name, sites=["alice"], rounds=1, local_steps=2, **settings)
         hub.wait(name, "running")
