@@ -117,7 +117,14 @@ def drop_momentum(optimizers: Sequence[Optimizer], private: Iterable[Tensor]) ->
             if id(parameter) not in kept and isinstance(state, dict):
                 for name in ("momentum_buffer", "exp_avg"):
                     if isinstance(momentum := state.get(name), Tensor):
-                        momentum.zero_()
+                        _zero(local(momentum))
+
+
+def _zero(tensor: Tensor) -> None:
+    if type(tensor) is Tensor:
+        tensor.zero_()
+    else:  # The quantised state of torchao's optimizers can be written only by a copy.
+        tensor.copy_(torch.zeros(tensor.shape, device=tensor.device))
 
 
 def trained_parameters(optimizers: Sequence[Optimizer]) -> set[int]:

@@ -6,6 +6,7 @@ from accelerate import Accelerator
 from torch import nn
 
 from harness import ServerThread, in_thread, results
+from localsgd_client.training.optimizers import drop_momentum
 from support.federation import (
     ROUNDS,
     SIZES,
@@ -265,3 +266,28 @@ def test_a_parameter_frozen_during_the_run_is_not_corrected(tmp_path):
 
     exported, (alice, _) = federate(tmp_path / "run", Freezing, "scaffold")
     assert torch.equal(exported["0.weight"], alice.frozen_at)
+
+
+class Quantised(torch.Tensor):
+    """Like the state of torchao's low-bit optimizers, it can be written only by a copy."""
+
+    def __new__(cls, codes):
+        self = torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32)
+        self.codes = codes
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+        assert function is torch.ops.aten.copy_.default
+        args[0].codes.copy_(args[1])
+        return args[0]
+
+
+def test_a_quantised_momentum_is_dropped_and_a_private_one_kept():
+    shared, private = nn.Linear(2, 2).parameters()
+    optimizer = torch.optim.Adam([shared, private])
+    for each in (shared, private):
+        optimizer.state[each]["exp_avg"] = Quantised(torch.ones_like(each, dtype=torch.int8))
+    drop_momentum([optimizer], [private])
+    assert not optimizer.state[shared]["exp_avg"].codes.any()
+    assert optimizer.state[private]["exp_avg"].codes.all()
