@@ -33,6 +33,12 @@ class NoiseLength:
         self._shared = set(map(id, shared))
         self._moments: dict[int, _Moments] = {}
 
+    def begin(self, drop_momentum: bool) -> None:
+        """Start a round. A momentum that the optimizers drop takes its noise with it."""
+        self.take()
+        if drop_momentum:
+            self._moments.clear()
+
     def add_step(self, deviation: float) -> None:
         """Count a step whose gradient had this much noise in each value."""
         for optimizer in self._optimizers:

@@ -85,7 +85,7 @@ class Protection(Unprotected):
         refusals.check_plan(plan)
         self.budget.ledger.require_steps(counted_steps)
         self._plan = plan
-        self._noise_length.take()
+        self._noise_length.begin(plan.drop_momentum)
         self._buffers = {name: each.clone() for name, each in self._lasting_buffers().items()}
         is_paid = self.budget.begin_round(plan.rounds - plan.round + 1, plan.rounds)
         return None if is_paid else self.budget.exhausted()

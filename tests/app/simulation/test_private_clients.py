@@ -1,6 +1,7 @@
 """Simulated clients with differential privacy, and what `auto` and the guard make of them."""
 
 import csv
+from dataclasses import replace
 
 import pytest
 import torch
@@ -48,6 +49,19 @@ def test_the_drift_that_is_shown_is_that_of_the_data_whatever_the_noise():
     (quiet, little), (noisy, much), (alike, _) = drift(3, 900), drift(3, 1), drift(0, 1)
     assert much > 3 * noisy > 3 * little
     assert noisy == pytest.approx(quiet, rel=0.5) and alike < noisy / 2
+
+
+def test_the_noise_of_a_momentum_that_auto_has_dropped_does_not_hide_the_drift():
+    def with_momentum(model):
+        return torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+
+    noisy = replace(problem(shift=3, width=5000), optimizer=with_momentum)
+    # Under a robust aggregate no correction changes the drift.
+    settings = {"algorithm": "auto", "aggregate": "clipped-mean", "rounds": 3, "local_steps": 3}
+    first, *later = (point.record for point in simulate(noisy, Privacy(2), **settings).points)
+    for record in later:
+        assert record.noise == pytest.approx(first.noise, rel=0.01)
+        assert record.drift == pytest.approx(first.drift, rel=0.5)
 
 
 @pytest.mark.parametrize(
