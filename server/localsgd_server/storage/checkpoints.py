@@ -23,6 +23,7 @@ from torch import Tensor
 
 from localsgd_common.errors import StorageError
 from localsgd_common.files import flush_file, flush_folder
+from localsgd_common.limits import MAX_TENSORS
 from localsgd_common.model.layout import PAGE_BYTES, allocate, bytes_of, dtype_name
 
 FORMAT_VERSION = 2
@@ -31,7 +32,7 @@ RECENT_ROUNDS = 3
 SERIES_STRIDE = 5
 """Only every fifth round can join the series, so that most writes reuse a slot in the cache."""
 _PENDING_SUM = "masked-sum.safetensors"
-_MAX_HEADER_BYTES = 1 << 20
+_MAX_HEADER_BYTES = 256 * MAX_TENSORS  # `auto` keeps a tensor for each matrix of the model.
 _BLOCK_BYTES = 4 << 20
 
 State = dict[str, Any]
@@ -60,7 +61,8 @@ class StoredBytes:
             file.seek(self.offset + span.start)
             data = file.read(span.stop - span.start)
         with self.path.open("rb") as file:
-            if _read_header(file)[1] != self.checksum:
+            # The checksum comes first. Parsing the rest for each tensor would take quadratic time.
+            if f'"{self.checksum}"'.encode() not in file.read(PAGE_BYTES):
                 raise DamagedError(f"{self.path} has been overwritten")
         return data
 

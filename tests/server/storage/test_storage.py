@@ -2,14 +2,16 @@
 
 import shutil
 import subprocess
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 import torch
 
 from harness import ServerThread, wait_for
 from localsgd_common.errors import StorageError
+from localsgd_common.limits import MAX_TENSORS
 from localsgd_protos import training_pb2 as pb
+from localsgd_server.storage.checkpoints import Checkpoints
 from support.raw_client import play, spec
 from support.sites import Site, final_model
 
@@ -191,3 +193,10 @@ def test_damaged_frozen_weights_are_found_at_the_start(begin):
     DAMAGE["weights"](server.directory / "checkpoints" / "frozen.safetensors")
     with pytest.raises(StorageError, match=r"frozen\.safetensors is damaged"):
         server.start()
+
+
+def test_a_checkpoint_with_a_sketch_for_as_many_matrices_as_a_model_may_have_opens(tmp_path):
+    state = {f"outer.sketch.{place}": torch.ones(1, 2) for place in range(MAX_TENSORS)}
+    with closing(Checkpoints(tmp_path)) as checkpoints:
+        checkpoints.save(1, state, pinned=(), series=0)
+        assert checkpoints.latest(load=False)[1].keys() == state.keys()
