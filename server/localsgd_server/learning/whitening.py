@@ -135,6 +135,8 @@ def _kept(momentum: float, velocity: Tensor, update: Tensor, length: float, befo
     It is less once the updates shrink fast, as in Fletcher and Reeves's conjugate gradients, since
     the model has then arrived; and less the more the sites work against it, since it has overshot.
     """
+    if not length:
+        return 0.0
     if not (before and (lengths := length * _length(velocity))):
         return momentum
     cosine = float(update @ velocity) / lengths

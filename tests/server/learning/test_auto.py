@@ -104,6 +104,21 @@ def test_momentum_does_not_carry_a_solved_problem_past_its_optimum():
         assert result.metrics["loss"] < 1.2  # The noise alone gives 1, and the first model 1,000.
 
 
+def test_a_model_that_no_site_would_change_stays_where_it_is():
+    dice = torch.Generator().manual_seed(0)
+    x = torch.randn(40, 4, generator=dice) + 3
+    problem = Problem(
+        model=lambda: nn.Linear(4, 1),
+        loss=lambda outputs, targets: (targets - outputs).relu().mean(),
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.1),
+        clients=[(rows, torch.full([20, 1], 5.0)) for rows in x.chunk(2)],
+    )
+    run = Simulation(problem, algorithm="auto", aggregate="median", local_steps=2, rounds=20)
+    while run.step().record.update_norm:
+        before = run.result.model.weight.clone()
+    assert torch.equal(run.result.model.weight, before)
+
+
 def test_auto_needs_far_fewer_rounds_on_digits_split_by_label():
     plain, auto = (
         len(simulate(digits_problem(), algorithm=name, stop_at=0.9, rounds=150).points)
