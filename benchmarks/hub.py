@@ -5,6 +5,7 @@ python benchmarks/hub.py many      # 200 runs: the hub's memory, files and threa
 """
 
 import argparse
+import shutil
 import statistics
 import sys
 import time
@@ -38,7 +39,7 @@ def train(invite: Path) -> tuple[float, float]:
     return ready, began
 
 
-def start_hub(processes: Processes, runs: int) -> tuple[Path, list[Path]]:
+def start_hub(processes: Processes, runs: int) -> tuple[Path, list[Path], str]:
     hub, (port, http) = processes.folder / "hub", free_ports(2)
     invites = [processes.folder / f"{name}.invite" for name in NAMES]
     for name, invite in zip(NAMES, invites, strict=True):
@@ -49,13 +50,13 @@ def start_hub(processes: Processes, runs: int) -> tuple[Path, list[Path]]:
     processes.wait_for_port(port)
     settings = {"rounds": 3, "local_steps": 2, "algorithm": "auto", "evaluate_every": 1}
     localsgd.submit(hub, "sweep", sweep={"seed": range(runs)}, **settings)
-    return hub, invites
+    return hub, invites, f"http://{HOST}:{http}"
 
 
 def start(runs: int) -> None:
     with Processes() as processes:
         processes.env["XDG_STATE_HOME"] = str(processes.folder / "state")
-        hub, invites = start_hub(processes, runs)
+        hub, invites, _ = start_hub(processes, runs)
         for name, invite in zip(NAMES, invites, strict=True):
             processes.start(name, LOCALSGD, "site", invite, "--", sys.executable, __file__, invite)
         processes.wait_until(lambda: localsgd.runs(hub)[-1].is_over)
@@ -73,7 +74,7 @@ def start(runs: int) -> None:
 def many(runs: int) -> None:
     print_header("After run", "Hub MB", "Open files", "Threads")
     with Processes(timeout=3600) as processes, ThreadPoolExecutor(len(NAMES)) as pool:
-        hub, invites = start_hub(processes, runs + 1)
+        hub, invites, url = start_hub(processes, runs + 1)
         pid = processes.children["hub"].pid
         for done in range(runs + 1):
             name = f"sweep-{done + 1}"
@@ -84,6 +85,20 @@ def many(runs: int) -> None:
                 )
                 print_row(done, round(memory_mb(pid)[0]), files, threads)
             list(pool.map(train, invites))
+        print(f"\nThe dashboard opens in {open_dashboard(url, runs + 1):.2f} s.")
+
+
+def open_dashboard(url: str, runs: int) -> float:
+    """Return the seconds that a browser with an empty cache takes to list the runs."""
+    from playwright.sync_api import sync_playwright
+
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-gpu"]
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        page, began = browser.new_page(), time.perf_counter()
+        page.goto(url)
+        page.locator("#shown", has_text=f"of {runs} runs").wait_for()
+        return time.perf_counter() - began
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ SYSTEMS = {
     "floor": "Bare gRPC stream",
 }
 OURS = ("ours", "tls", "auto")
-# Each case with the faster peer on it.
+# Each case with the peer that it runs by default.
 CASES = {
     "4x0.1": (Case(clients=4, megabytes=0.1, tensors=4, rounds=300), "flower"),
     "32x0.1": (Case(clients=32, megabytes=0.1, tensors=4, rounds=60), "flower"),
@@ -88,7 +88,7 @@ def main() -> None:
         nargs="+",
         choices=[*SYSTEMS, "peer"],
         default=[*OURS, "peer", "all-reduce", "floor"],
-        help="`peer` is the faster peer on each case",
+        help="`peer` is Flower on small models, and NVFlare on large ones",
     )
     parser.add_argument("--rounds", type=int, help="in place of each case's own; at least 2")
     parser.add_argument("--tensors", type=int, help="in place of each case's own")
