@@ -1,6 +1,5 @@
 """A run that is queued again does what was asked, or the submission says why it would not."""
 
-import shutil
 import threading
 
 import pytest
@@ -39,7 +38,7 @@ def test_a_run_that_was_rolled_back_trains_its_rounds_again(hub, capsys):
     assert_matches_local_gd(results(start(hub, "run", BOB))[0], [BOB] * 4)
 
     hub.wait("run")
-    shutil.rmtree(hub.directory / "runs" / "run")
+    (hub.directory / "runs" / "run").rename(hub.directory.parent / "removed")
     with pytest.raises(localsgd.SettingsError, match="the 4 rounds of run are gone"):
         hub.submit("run", resume=True, rounds=5)
 
