@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, JsonValue
 
 from localsgd_common.errors import StorageError
 from localsgd_common.hub import QueuedRun, QueueState
+from localsgd_common.nocode.schema import CARD_DOCUMENT, ModelCard
 from localsgd_common.settings import Settings
 from localsgd_common.settings.fields import Lifetime, lifetime
 from localsgd_common.status import ABSENT_STATES, Evaluation, Metrics, Status, sites_behind
@@ -141,8 +142,9 @@ class RunReading:
         # An older version stored fewer settings, and would resume with the others' defaults.
         stored = json.loads(history.document("settings") or "{}")
         settings = Settings().model_dump(mode="json") | stored
-        if card := json.loads(history.document("model_card") or "{}"):
-            settings |= {key: card[key] for key in ("target", "task")}  # They need not be given.
+        if document := history.document(CARD_DOCUMENT):
+            card = ModelCard.model_validate_json(document)
+            settings |= {"target": card.target, "task": card.task}  # They need not be given.
         outcome.settings = _flat(settings)
         known: dict[frozenset[str], frozenset[str]] = {}  # A long run repeats a few large sets.
         for evaluation in _evaluations(history):

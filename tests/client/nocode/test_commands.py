@@ -58,6 +58,8 @@ def test_from_files_to_predictions(tmp_path, monkeypatch):
     assert json.loads(dry.stdout) == received["alice"].model_dump(mode="json", exclude_none=True)
     assert "federated       alone" in done[0].stdout
     assert (tmp_path / "alice.safetensors").exists()
+    (compared,) = json.loads(cli("compare", tmp_path / "run", "--json").stdout)["runs"]
+    assert compared["settings"]["task"] == "classification"
 
     (new := tmp_path / "new.csv").write_text("town,dose\nBasel,9\nGenève,1\n", encoding="utf-8")
     predicted = cli("predict", tmp_path / "state" / "bob.safetensors", new)
