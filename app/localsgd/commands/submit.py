@@ -7,13 +7,13 @@ from typing import Annotated, Any
 
 from cyclopts import Parameter
 
+from localsgd.file_options import Switch
 from localsgd.settings_flags import with_settings_flags
 from localsgd_common.errors import SettingsError
 from localsgd_common.settings import Settings, check_names, given_settings
 from localsgd_common.settings.fields import NetworkSettings, read_value
 
 _OF_A_RUN = Settings.model_fields.keys() - NetworkSettings.model_fields.keys()
-Flag = Annotated[bool, Parameter(negative=())]
 Repeated = Annotated[list[str] | None, Parameter(negative=())]
 
 
@@ -27,10 +27,10 @@ def submit(
     sites: Repeated = None,
     site_task: str = "",
     init_from: str | None = None,
-    evaluate: Flag = False,
+    evaluate: Switch = False,
     sweep: Repeated = None,
-    resume: Flag = False,
-    wait: Flag = False,
+    resume: Switch = False,
+    wait: Switch = False,
     **flags: Any,
 ) -> None:
     """Queue a run at a hub. It becomes the ordinary run folder DIR/runs/NAME.

@@ -107,11 +107,12 @@ class Chain:
 
     def catch_up(self, start: pb.Start, state: Mapping[str, Any]) -> bool:
         """Take up the `state` from just after an update was made, if that update has counted."""
-        counted = state["answered_round"] == start.counted_round > self._answered_round
-        if counted := counted and state["rollbacks"] == start.plan.rollbacks:
-            self.restore(state)
-            self._holds_update = True
-        return bool(counted)
+        has_counted = state["answered_round"] == start.counted_round > self._answered_round
+        if not has_counted or state["rollbacks"] != start.plan.rollbacks:
+            return False
+        self.restore(state)
+        self._holds_update = True
+        return True
 
     def restore(self, state: Mapping[str, Any]) -> None:
         # Format 1 lacks these two keys, and always holds a control variate's.

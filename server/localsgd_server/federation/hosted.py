@@ -26,7 +26,7 @@ from localsgd_server.storage.models import adopt_card, read_model
 from localsgd_server.storage.recorder import STORAGE_ERRORS
 from localsgd_server.storage.tensorboard_log import require_tensorboard
 from localsgd_server.supervision import supervise
-from localsgd_server.transport.service import TrainingService
+from localsgd_server.transport.service import RUN_CLOSED, TrainingService
 
 FAREWELL_SECONDS = 2.0
 STALLED_DOWNLOAD_SECONDS = 30.0
@@ -117,7 +117,7 @@ class HostedRun(RunDriver):
 
         async def identify(context: Context) -> str:
             if not is_open:
-                await context.abort(grpc.StatusCode.UNAVAILABLE, "the run has been closed")
+                await context.abort(*RUN_CLOSED)
             return await admission.identify(context)
 
         training = TrainingService(coordinator.sessions, admission)

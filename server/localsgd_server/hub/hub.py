@@ -16,6 +16,7 @@ from localsgd_common.limits import MAX_REASON
 from localsgd_common.settings import Settings, check_names, parse_settings
 from localsgd_common.settings.fields import NetworkSettings
 from localsgd_common.status import Status
+from localsgd_common.text import some
 from localsgd_protos import training_pb2 as pb
 from localsgd_protos.standby_pb2 import SiteState
 from localsgd_server.federation.federation import NO_SUCH_RUN, Federation
@@ -23,7 +24,6 @@ from localsgd_server.federation.hosted import HostedRun, Placement, open_run
 from localsgd_server.hub import resuming, submissions
 from localsgd_server.hub.outlook import dead_end, gaps
 from localsgd_server.run.phases import Phase
-from localsgd_server.run.round import some
 from localsgd_server.run.status import LiveRun
 from localsgd_server.storage.given import FILES
 from localsgd_server.storage.lock import lock_folder

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection, Mapping
 
+from localsgd_common.text import some
 from localsgd_server.run.coordinator import Coordinator
 from localsgd_server.run.phases import Phase
-from localsgd_server.run.round import some
 
 
 def dead_end(

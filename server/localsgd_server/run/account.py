@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from localsgd_common.text import some
 from localsgd_server.run.roster import Roster
-from localsgd_server.run.round import some
 
 # A site that is there at the end is still named if it has missed this share of the rounds.
 NOTABLE_SHARE = 0.1

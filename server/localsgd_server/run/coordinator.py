@@ -12,6 +12,7 @@ from typing import Any
 from localsgd_common.errors import RunFailedError, SettingsError
 from localsgd_common.settings import Settings
 from localsgd_common.status import Evaluation, RoundRecord
+from localsgd_common.text import some
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.health import BlownUpError
 from localsgd_server.learning.learner import CustomParts, Learner
@@ -20,7 +21,7 @@ from localsgd_server.run import requests, starting
 from localsgd_server.run.account import give_account
 from localsgd_server.run.phases import TASKS, Advance, Ask, Close, Fail, Open, Phase, Screen, Sum
 from localsgd_server.run.results import Results
-from localsgd_server.run.round import RoundMachine, some
+from localsgd_server.run.round import RoundMachine
 from localsgd_server.run.sessions import Sessions
 from localsgd_server.run.summing import Summing
 from localsgd_server.storage import models

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from localsgd_common.settings import Settings
 from localsgd_common.status import Evaluation, Metrics, WorstClient, metric_sign, sites_behind
+from localsgd_common.text import some
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.diagnostics import (
     as_metrics,
@@ -20,7 +21,6 @@ from localsgd_server.learning.diagnostics import (
     weighted_means,
 )
 from localsgd_server.run.roster import Roster
-from localsgd_server.run.round import some
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,13 @@ from functools import partial
 from localsgd_common.nocode import sums
 from localsgd_common.nocode.schema import CARD_DOCUMENT, ModelCard
 from localsgd_common.status import Evaluation
+from localsgd_common.text import some
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.summed import Summed
 from localsgd_server.run.account import Account
 from localsgd_server.run.evaluation import Scoreboard
 from localsgd_server.run.inquiry import Inquiry
 from localsgd_server.run.roster import Attendance, Roster
-from localsgd_server.run.round import some
 from localsgd_server.run.totals import add_up, stored_totals, take_in
 from localsgd_server.storage import models
 from localsgd_server.storage.figures import Figures

@@ -17,6 +17,7 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Literal
 
 from localsgd_common.settings import Settings
+from localsgd_common.text import some
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.run.phases import (
     STEPS,
@@ -389,10 +390,3 @@ class RoundMachine:
             return self._settings.round_timeout
         by_others = DEADLINE_TIMES_OTHERS * others
         return max(DEADLINE_FLOOR_SECONDS, by_others, DEADLINE_TIMES_OWN * site.seconds)
-
-
-def some(names: Iterable[str]) -> str:
-    """Return the first few names, for a message."""
-    ordered = sorted(names)
-    more = f" and {len(ordered) - 5} more" if len(ordered) > 5 else ""
-    return ", ".join(ordered[:5]) + more

@@ -21,6 +21,7 @@ from pydantic import BaseModel, ConfigDict
 
 from localsgd_common.model.layout import allocate
 from localsgd_common.nocode.sums import ANSWER, FINAL_NAMES, NAMES, Question
+from localsgd_common.text import some
 from localsgd_protos import secure_pb2 as spb
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.learner import Learner
@@ -29,7 +30,7 @@ from localsgd_server.learning.updates import Update
 from localsgd_server.run.answers import Request
 from localsgd_server.run.phases import Phase
 from localsgd_server.run.poll import Poll
-from localsgd_server.run.round import RoundMachine, some
+from localsgd_server.run.round import RoundMachine
 from localsgd_server.run.sessions import Sessions
 from localsgd_server.run.summation import AbandonedError, Step, Summation, Unmasking
 from localsgd_server.storage.folder import RunFolder

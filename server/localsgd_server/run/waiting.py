@@ -1,7 +1,8 @@
 """What a run is waiting for, in words for the operator."""
 
+from localsgd_common.text import some
 from localsgd_server.run.phases import STEPS, TASKS, Phase
-from localsgd_server.run.round import RoundMachine, some
+from localsgd_server.run.round import RoundMachine
 
 
 def reason_of(machine: RoundMachine) -> str:

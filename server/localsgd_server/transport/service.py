@@ -25,7 +25,7 @@ PROBE_SECONDS = 5.0
 Context = grpc.aio.ServicerContext[bytes, bytes]
 _Ending = asyncio.Future[tuple[grpc.StatusCode, str] | None]
 
-_CLOSED = (grpc.StatusCode.UNAVAILABLE, "the run has been closed")
+RUN_CLOSED = (grpc.StatusCode.UNAVAILABLE, "the run has been closed")
 _CAUSES = {ModelError: pb.End.MODEL_REFUSED, AccessError: pb.End.ACCESS_REFUSED}
 
 
@@ -111,13 +111,13 @@ class TrainingService:
         while self._live:
             for done in self._live:
                 if not done.done():
-                    done.set_result(_CLOSED)
+                    done.set_result(RUN_CLOSED)
             await asyncio.sleep(0)
 
     async def _session(self, _: object, context: Context) -> None:
         name = await self._identities.identify(context)
         if self._is_closed:
-            await context.abort(*_CLOSED)
+            await context.abort(*RUN_CLOSED)
         done: _Ending = asyncio.get_running_loop().create_future()
 
         def stop(status: tuple[grpc.StatusCode, str] | None = None) -> None:

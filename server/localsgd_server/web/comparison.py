@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field
 
 from localsgd_common.errors import SettingsError
 from localsgd_common.status import metric_sign
-from localsgd_server.web.outcome import LOGGED, Outcome, RunReading, Score, Source, some
+from localsgd_common.text import some
+from localsgd_server.web.outcome import LOGGED, Outcome, RunReading, Score, Source
 from localsgd_server.web.view import HubView
 
 Value = TypeVar("Value", bound=Hashable)

@@ -15,6 +15,7 @@ from localsgd_common.nocode.schema import CARD_DOCUMENT, ModelCard
 from localsgd_common.settings import Settings
 from localsgd_common.settings.fields import Lifetime, lifetime
 from localsgd_common.status import ABSENT_STATES, Evaluation, Metrics, Status, sites_behind
+from localsgd_common.text import some
 from localsgd_server.storage.history import History
 from localsgd_server.storage.stored_status import (
     counted_rounds,
@@ -27,7 +28,6 @@ LOGGED = "train/"
 """Precedes what sites pass to `run.log`, so that it is never set against a held-out score."""
 LOGGING_ROUNDS = 12
 """How far back to look for the final value of what is not logged in every round."""
-NAMED_SITES = 5
 
 _TOTALS = """
 SELECT total(json_extract(json, '$.seconds')), count(DISTINCT json_extract(json, '$.config')),
@@ -176,11 +176,6 @@ class RunReading:
             outcome.warn("not trained", "it only evaluated its first model")
         if absences := _absences(history, status, expected, bool(settings["clients_per_round"])):
             outcome.warn("lacks a site", f"it went without {some(absences)}")
-
-
-def some(names: Collection[str]) -> str:
-    rest = len(names) - NAMED_SITES
-    return ", ".join(sorted(names)[:NAMED_SITES]) + (f" and {rest} more" if rest > 0 else "")
 
 
 def _state(source: Source, status: Status) -> QueueState | Literal["stopped"]:
