@@ -25,6 +25,7 @@ from localsgd_common.errors import StorageError
 from localsgd_common.files import flush_file, flush_folder
 from localsgd_common.limits import MAX_TENSORS
 from localsgd_common.model.layout import PAGE_BYTES, allocate, bytes_of, dtype_name
+from localsgd_server.storage.uncached import BLOCK_BYTES, write_all, write_uncached
 
 FORMAT_VERSION = 2
 FOLDER_NAME = "checkpoints"
@@ -33,7 +34,6 @@ SERIES_STRIDE = 5
 """Only every fifth round can join the series, so that most writes reuse a slot in the cache."""
 _PENDING_SUM = "masked-sum.safetensors"
 _MAX_HEADER_BYTES = 256 * MAX_TENSORS  # `auto` keeps a tensor for each matrix of the model.
-_BLOCK_BYTES = 4 << 20
 
 State = dict[str, Any]
 """Tensors and JSON values, by name."""
@@ -68,8 +68,8 @@ class StoredBytes:
 
 
 def blocks(data: memoryview | StoredBytes, start: int, stop: int) -> Iterator[bytes | memoryview]:
-    for each in range(start, stop, _BLOCK_BYTES):
-        yield data[each : min(each + _BLOCK_BYTES, stop)]
+    for each in range(start, stop, BLOCK_BYTES):
+        yield data[each : min(each + BLOCK_BYTES, stop)]
 
 
 class Checkpoints:
@@ -218,7 +218,8 @@ class _Writer:
         path.touch()
         flush_folder(path.parent)
         flush_folder(path.parent.parent)
-        self._length = path.stat().st_size
+        self._length = 0
+        """The bytes after the header, in the last write."""
         self.file = path.open("r+b", buffering=0)
 
     def write(self, round: int, state: Mapping[str, Any]) -> None:
@@ -232,16 +233,25 @@ class _Writer:
                 description["values"][name] = value
         text = to_json(description, inf_nan_mode="constants")
         # Spaces fill the file to its old length, since a change of length slows the flush.
-        used = PAGE_BYTES + sum(map(len, parts.values())) + len(text)
-        length = min(max(self._length, used + -used % PAGE_BYTES), used + 64 * PAGE_BYTES)
+        used = sum(map(len, parts.values())) + len(text)
+        least = _whole_pages(used)
+        length = min(max(self._length, least), least + 64 * PAGE_BYTES)
         parts["description"] = memoryview(text + b" " * (length - used))
         self.file.seek(0)
-        for part in (memoryview(_header(round, parts)), *parts.values()):
-            while part:
-                part = part[self.file.write(part) :]
-        if length != self._length:
-            self._length = self.file.truncate()
+        write_all(self.file, memoryview(_header(round, parts)))
+        if length > BLOCK_BYTES:
+            write_uncached(self.file, parts.values())
+        else:
+            for part in parts.values():
+                write_all(self.file, part)
+        self._length = length
+        if self.file.tell() < os.fstat(self.file.fileno()).st_size:
+            self.file.truncate()
         flush_file(self.file.fileno())
+
+
+def _whole_pages(size: int) -> int:
+    return size + -size % PAGE_BYTES
 
 
 def _checksum(round: int, parts: Mapping[str, memoryview | StoredBytes]) -> str:
@@ -260,7 +270,8 @@ def _header(round: int, parts: Mapping[str, memoryview]) -> bytes:
     for name, part in parts.items():
         offsets = [offset, offset := offset + len(part)]
         header[name] = {"dtype": "U8", "shape": [len(part)], "data_offsets": offsets}
-    text = to_json(header).ljust(PAGE_BYTES - 8)
+    text = to_json(header)
+    text = text.ljust(_whole_pages(8 + len(text)) - 8)
     return len(text).to_bytes(8, "little") + text
 
 
