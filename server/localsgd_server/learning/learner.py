@@ -38,7 +38,7 @@ from localsgd_server.learning.outer import OuterFactory, choose_outer
 from localsgd_server.learning.summed import Summed
 from localsgd_server.learning.updates import Turnout, Update
 from localsgd_server.learning.variances import Variances, growth_limit
-from localsgd_server.learning.whitening import Whitened
+from localsgd_server.learning.whitened import Whitened
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 from localsgd_common.model.framing import PIECE_VALUES
 from localsgd_common.model.layout import Layout
 from localsgd_common.settings.algorithms import Algorithm
-from localsgd_server.learning.whitening import Whitened
+from localsgd_server.learning.whitened import Whitened
 
 OuterFactory = Callable[[list[Tensor]], torch.optim.Optimizer]
 

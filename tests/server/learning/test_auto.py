@@ -28,10 +28,10 @@ def test_whitening_matches_the_inverse_of_the_whole_moment(shape, scale):
     moment, sketch = 0, None
     for update in updates:
         moment = 0.9 * moment + update.T @ update / (update**2).sum()
-        sketch = remember(sketch, found := torch.tensor(update * scale).float())
+        sketch = remember(sketch, found := torch.tensor(update * scale).float()[None])
     whiten_(found, sketch, 0.002)
     expected = reference.whiten(updates[-1], moment, 0.002)
-    np.testing.assert_allclose(found.double() / scale, expected, atol=2e-3)
+    np.testing.assert_allclose(found[0].double() / scale, expected, atol=2e-3)
 
 
 def test_a_sketch_keeps_the_steep_directions_of_a_large_matrix():
@@ -40,8 +40,9 @@ def test_a_sketch_keeps_the_steep_directions_of_a_large_matrix():
     for _ in range(5):
         update = torch.randn(300, 400, generator=dice) * sizes
         moment = 0.9 * moment + update.T @ update / update.square().sum()
-        sketch = remember(sketch, update)
-    found, expected = (torch.linalg.eigvalsh(each)[-16:] for each in (sketch.T @ sketch, moment))
+        sketch = remember(sketch, update[None])
+    kept = sketch[0].T @ sketch[0]
+    found, expected = (torch.linalg.eigvalsh(each)[-16:] for each in (kept, moment))
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0)
 
 
