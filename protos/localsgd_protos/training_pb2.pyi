@@ -73,12 +73,13 @@ class Hello(_message.Message):
     def __init__(self, protocol: _Optional[int] = ..., instance: _Optional[int] = ...) -> None: ...
 
 class Welcome(_message.Message):
-    __slots__ = ("run_id", "private", "compression", "top_k", "sections", "correction", "config", "frozen_stay", "rounds", "local_steps", "local_epochs", "secure_sites", "quorum", "round_seconds", "target", "dictionary")
+    __slots__ = ("run_id", "private", "compression", "top_k", "sections", "narrow_sections", "correction", "config", "frozen_stay", "rounds", "local_steps", "local_epochs", "secure_sites", "quorum", "round_seconds", "target", "dictionary")
     RUN_ID_FIELD_NUMBER: _ClassVar[int]
     PRIVATE_FIELD_NUMBER: _ClassVar[int]
     COMPRESSION_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     SECTIONS_FIELD_NUMBER: _ClassVar[int]
+    NARROW_SECTIONS_FIELD_NUMBER: _ClassVar[int]
     CORRECTION_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     FROZEN_STAY_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +96,7 @@ class Welcome(_message.Message):
     compression: str
     top_k: float
     sections: _containers.RepeatedScalarFieldContainer[str]
+    narrow_sections: bool
     correction: str
     config: str
     frozen_stay: bool
@@ -106,7 +108,7 @@ class Welcome(_message.Message):
     round_seconds: float
     target: str
     dictionary: str
-    def __init__(self, run_id: _Optional[str] = ..., private: _Optional[_Iterable[str]] = ..., compression: _Optional[str] = ..., top_k: _Optional[float] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., config: _Optional[str] = ..., frozen_stay: bool = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., secure_sites: _Optional[int] = ..., quorum: _Optional[int] = ..., round_seconds: _Optional[float] = ..., target: _Optional[str] = ..., dictionary: _Optional[str] = ...) -> None: ...
+    def __init__(self, run_id: _Optional[str] = ..., private: _Optional[_Iterable[str]] = ..., compression: _Optional[str] = ..., top_k: _Optional[float] = ..., sections: _Optional[_Iterable[str]] = ..., narrow_sections: bool = ..., correction: _Optional[str] = ..., config: _Optional[str] = ..., frozen_stay: bool = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., secure_sites: _Optional[int] = ..., quorum: _Optional[int] = ..., round_seconds: _Optional[float] = ..., target: _Optional[str] = ..., dictionary: _Optional[str] = ...) -> None: ...
 
 class TensorSpec(_message.Message):
     __slots__ = ("name", "dtype", "shape", "kind", "ties", "digest")
@@ -275,7 +277,7 @@ class Patch(_message.Message):
     def __init__(self, version: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("plan", "ticket", "version", "transfer", "patch_sections", "first_chunk", "earlier_patches", "counted_round", "control_round", "counted_steps", "best_round")
+    __slots__ = ("plan", "ticket", "version", "transfer", "patch_sections", "blank_sections", "first_chunk", "earlier_patches", "counted_round", "control_round", "counted_steps", "best_round")
     class Transfer(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         NOTHING: _ClassVar[Start.Transfer]
@@ -289,6 +291,7 @@ class Start(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_FIELD_NUMBER: _ClassVar[int]
     PATCH_SECTIONS_FIELD_NUMBER: _ClassVar[int]
+    BLANK_SECTIONS_FIELD_NUMBER: _ClassVar[int]
     FIRST_CHUNK_FIELD_NUMBER: _ClassVar[int]
     EARLIER_PATCHES_FIELD_NUMBER: _ClassVar[int]
     COUNTED_ROUND_FIELD_NUMBER: _ClassVar[int]
@@ -300,13 +303,14 @@ class Start(_message.Message):
     version: int
     transfer: Start.Transfer
     patch_sections: _containers.RepeatedScalarFieldContainer[str]
+    blank_sections: bool
     first_chunk: int
     earlier_patches: _containers.RepeatedCompositeFieldContainer[Patch]
     counted_round: int
     control_round: int
     counted_steps: int
     best_round: int
-    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., ticket: _Optional[int] = ..., version: _Optional[int] = ..., transfer: _Optional[_Union[Start.Transfer, str]] = ..., patch_sections: _Optional[_Iterable[str]] = ..., first_chunk: _Optional[int] = ..., earlier_patches: _Optional[_Iterable[_Union[Patch, _Mapping]]] = ..., counted_round: _Optional[int] = ..., control_round: _Optional[int] = ..., counted_steps: _Optional[int] = ..., best_round: _Optional[int] = ...) -> None: ...
+    def __init__(self, plan: _Optional[_Union[Plan, _Mapping]] = ..., ticket: _Optional[int] = ..., version: _Optional[int] = ..., transfer: _Optional[_Union[Start.Transfer, str]] = ..., patch_sections: _Optional[_Iterable[str]] = ..., blank_sections: bool = ..., first_chunk: _Optional[int] = ..., earlier_patches: _Optional[_Iterable[_Union[Patch, _Mapping]]] = ..., counted_round: _Optional[int] = ..., control_round: _Optional[int] = ..., counted_steps: _Optional[int] = ..., best_round: _Optional[int] = ...) -> None: ...
 
 class Metric(_message.Message):
     __slots__ = ("name", "value", "hidden")

@@ -36,9 +36,14 @@ Answer = tuple[str, float, Update | BadUpdateError]
 @dataclass(frozen=True, slots=True)
 class _Payload:
     data: Tensor
+    encoded: Tensor | None = None
+    """Holds the transfer from `plain_bytes` on."""
+    plain_bytes: int = 0
 
     def read(self, span: slice, dtype: torch.dtype) -> Tensor:
-        return self.data[span].view(dtype)
+        if self.encoded is None or span.start < self.plain_bytes:
+            return self.data[span].view(dtype)
+        return self.encoded[span].view(dtype)
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class _Client:
         self.draft: Draft | None = None
         """Its last update, from which a secure sum reads."""
         self.sent_its_row = True
-        """Its last update travelled as the row holds it."""
+        """Its last update is of the weights that the row holds."""
         self._row, self._framings, self._published = _Payload(row), framings, published
 
     def begin(self, start: pb.Start) -> None:
@@ -93,9 +98,7 @@ class _Client:
         draft = self.chain.send(self._read, mean_gradient)
         self.term, self.draft = _SPENT, draft if self.secure else None
         self.report.total_bytes = draft.framing.nbytes
-        self.sent_its_row = draft.encoded is None and draft.read == self._read
-        if draft.encoded is not None:
-            return _Payload(draft.encoded)
+        self.sent_its_row = draft.read == self._read
         payload = self._row
         if not self.sent_its_row:  # A stage sends other weights, and the client keeps its own.
             payload, size = (
@@ -103,6 +106,8 @@ class _Client:
                 self._framings.layout.nbytes,
             )
             bytes_of(payload.data)[:size] = b"".join(draft.read(0, size))
+        if draft.encoded is not None:
+            return _Payload(payload.data, draft.encoded, draft.framing.plain_bytes)
         for name, vector in draft.sections.items():
             self._framings.section(name, payload.data).copy_(vector)
         return payload

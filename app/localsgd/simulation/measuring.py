@@ -18,16 +18,15 @@ class Measurer:
         self._layout, self._published = layout, published
         self._pieces = [piece for piece in framing.pieces if piece.dtype.is_floating_point]
         self._rest = [piece for piece in self._pieces if piece.codec or piece.kind == BUFFER]
-        self._encoded = any(piece.codec for piece in self._pieces)
 
     def begin(self, rows: Tensor) -> list[SquaredLengths]:
         """Measure what travels as it lies in these rows, each of which is like a snapshot."""
         layout, dtype = self._layout, self._layout.working_dtype
-        if self._encoded:
+        if not self.framing.plain_bytes:
             return [SquaredLengths() for _ in range(len(rows))]
         weights = rows[:, : layout.vector_bytes].view(dtype)
         changes = _squared_lengths(weights - layout.parameter_vector(self._published))
-        if not self.framing.sections:
+        if self.framing.encoded_pieces or not self.framing.sections:
             return [SquaredLengths(change) for change in changes]
         sections = _squared_lengths(rows[:, layout.nbytes : self.framing.nbytes].view(dtype))
         return [SquaredLengths(c, sections=s) for c, s in zip(changes, sections, strict=True)]

@@ -19,11 +19,10 @@ from localsgd_client.policy import Policy
 from localsgd_client.secure.keyring import Keyring, Store
 from localsgd_client.secure.masker import Masker
 from localsgd_common.errors import ProtocolError
-from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import allocate, bytes_of
 from localsgd_common.text import printable
 from localsgd_common.update.chain import Chain
-from localsgd_common.update.codecs import make_codec
+from localsgd_common.update.codecs import make_framings
 from localsgd_common.update.overlap import follow, plan_ahead
 from localsgd_common.update.stage import Draft
 from localsgd_protos import training_pb2 as pb
@@ -160,7 +159,7 @@ class Exchange(Bystander):
         assert isinstance(welcome, pb.Welcome)
         self._overseer.check_run(welcome)
         if welcome.secure_sites:
-            if welcome.compression != "none":
+            if welcome.compression != "none" or welcome.narrow_sections:
                 raise ProtocolError("the coordinator asks for compression inside a secure sum")
             endpoint = self._link.endpoint
             keyring = Keyring(self._store, endpoint.name, endpoint.federation or welcome.run_id)
@@ -168,9 +167,9 @@ class Exchange(Bystander):
         return welcome
 
     def prepare(self, welcome: pb.Welcome, weights: Source) -> Tensor:
-        codec = make_codec(welcome.compression, welcome.top_k)
+        coding = welcome.compression, welcome.top_k, welcome.sections, welcome.narrow_sections
         self._weights = weights
-        self._replica = Replica(Framings(weights.layout, codec, welcome.sections))
+        self._replica = Replica(make_framings(weights.layout, *coding))
         self._chain = Chain(self._replica.framings, secure=self._masker is not None)
         return self._replica.data
 

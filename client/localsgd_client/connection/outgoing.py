@@ -31,13 +31,13 @@ class Outgoing:
     @classmethod
     def of(cls, draft: Draft) -> "Outgoing":
         """Return the upload of an update that has passed every stage, without copying it."""
-        if draft.encoded is not None:
-            encoded = bytes_of(draft.encoded)
-            return cls(draft.framing, lambda chunk: [encoded[chunk.start : chunk.stop]])
         read, tails = draft.read, []
-        for name in draft.framing.sections:
-            tail = bytes_of(draft.sections[name])
-            tails += [tail, memoryview(bytes(padded(len(tail)) - len(tail)))]
+        if draft.encoded is not None:
+            tails.append(bytes_of(draft.encoded)[draft.framing.plain_bytes :])
+        else:
+            for name in draft.framing.sections:
+                tail = bytes_of(draft.sections[name])
+                tails += [tail, memoryview(bytes(padded(len(tail)) - len(tail)))]
         model_bytes = draft.framing.nbytes - sum(map(len, tails))
 
         def parts(chunk: Chunk) -> list[memoryview]:

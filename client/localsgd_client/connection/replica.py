@@ -25,7 +25,7 @@ class Replica:
         """How long the last download took."""
         self.completed_at = 0.0
         self._bytes = bytes_of(self.data)
-        self._patch = allocate(framings.change(framings.sections).nbytes if framings.codec else 0)
+        self._patch = allocate(framings.change(framings.sections).nbytes)
         self._start: pb.Start | None = None
         self._earlier: list[pb.Patch] = []
         """The patches that are still to come before the Start's own. The first is under way."""
@@ -65,7 +65,7 @@ class Replica:
         if self._earlier and not (self.version and self.framings.codec):
             raise ProtocolError("the coordinator sent patches to a model that this site lacks")
         if start.transfer == pb.Start.SNAPSHOT:
-            self._framing = self.framings.snapshot
+            self._framing = self.framings.bare if start.blank_sections else self.framings.snapshot
         elif start.transfer == pb.Start.PATCH:
             self._expect_patch()
             self._apply_earlier()
@@ -77,11 +77,12 @@ class Replica:
         chunk = self._framing.chunks[self._chunks]
         if len(data) != chunk.stop - chunk.start or not wire.intact(message, data, self._chunks):
             return False
-        if self._is_encoded():
-            bytes_of(self._patch)[chunk.start : chunk.stop] = data
-        else:
+        plain, encoded = self._framing.halves(chunk)
+        if size := plain.stop - plain.start:
             self.version = 0
-            self._bytes[chunk.start : chunk.stop] = data
+            self._bytes[plain] = data[:size]
+        if size < len(data):
+            bytes_of(self._patch)[encoded] = data[size:]
         self._chunks += 1
         self._apply_earlier()
         self.seconds = time.monotonic() - self._began
@@ -110,10 +111,10 @@ class Replica:
             self._expect_patch()
 
     def _apply(self) -> None:
-        if self._framing and self._is_encoded():
+        """Add the encoded changes. Not before now, because a download may be sent twice."""
+        if self._framing is self.framings.bare:
+            self.data[self._framing.nbytes :] = 0
+        elif self._framing and self._framing.encoded_pieces:
             scratch = torch.empty(PIECE_VALUES, dtype=self.framings.layout.working_dtype)
-            for piece in self._framing.pieces:
+            for piece in self._framing.encoded_pieces:
                 piece.patch(self.data, self._patch, scratch)
-
-    def _is_encoded(self) -> bool:
-        return self.framings.codec is not None and self._framing is not self.framings.snapshot

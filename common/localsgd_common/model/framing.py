@@ -1,7 +1,7 @@
 """How a transfer is cut up: into pieces for arithmetic, and those into chunks for the wire."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -73,9 +73,11 @@ class Framing:
     """The pieces and chunks of one transfer. Without a codec, wire and layout agree."""
 
     def __init__(
-        self, segments: Sequence[tuple[str | None, Segment]], codec: PieceCodec | None = None
+        self,
+        segments: Sequence[tuple[str | None, Segment]],
+        codecs: Mapping[int, PieceCodec | None] | None = None,
     ) -> None:
-        """Each segment comes with the name of its section, if it is one."""
+        """Each segment comes with the name of its section, if it is one. `codecs` are by kind."""
         self.sections = tuple(section for section, _ in segments if section)
         self.pieces: list[Piece] = []
         self.chunks = [Chunk(0, 0, [])]
@@ -83,7 +85,7 @@ class Framing:
         placed: Counter[tuple[int, str | None]] = Counter()
         for section, run in segments:
             step = PIECE_VALUES * run.dtype.itemsize
-            encoder = codec if run.kind in (PARAMETER, SECTION) else None
+            encoder = codecs.get(run.kind) if codecs else None
             for start in range(run.offset, run.offset + run.size, step):
                 size = min(step, run.offset + run.size - start)
                 count, first = size // run.dtype.itemsize, placed[run.kind, section]
@@ -91,6 +93,16 @@ class Framing:
                 wire = slice(self.nbytes, self.nbytes + (encoder.size(count) if encoder else size))
                 self._add(Piece(run.kind, run.dtype, span, raw, wire, encoder, section))
                 placed[run.kind, section] += count
+        starts = (piece.wire.start for piece in self.pieces if piece.codec)
+        self.plain_bytes = next(starts, self.nbytes)
+        """The transfer begins with this many of a snapshot's bytes, which need no copy."""
+        self.encoded_pieces = [each for each in self.pieces if each.wire.start >= self.plain_bytes]
+        """The rest of it, which is made in a buffer, at the same places as on the wire."""
+
+    def halves(self, chunk: Chunk) -> tuple[slice, slice]:
+        """Return the chunk's plain bytes and its encoded ones. Either may be empty."""
+        middle = min(max(chunk.start, self.plain_bytes), chunk.stop)
+        return slice(chunk.start, middle), slice(middle, chunk.stop)
 
     def _add(self, piece: Piece) -> None:
         self.nbytes = padded(piece.wire.stop)
@@ -105,10 +117,18 @@ class Framings:
     """Every framing that one run uses. `sections` are all that its transfers may hold."""
 
     def __init__(
-        self, layout: Layout, codec: PieceCodec | None, sections: Sequence[str] = ()
+        self,
+        layout: Layout,
+        codec: PieceCodec | None,
+        sections: Sequence[str] = (),
+        section_codec: PieceCodec | None = None,
     ) -> None:
+        """A `codec` takes the place of the `section_codec`, and float64 models do without it."""
         self.layout = layout
         self.codec = codec
+        self.section_codec = codec or (
+            section_codec if layout.working_dtype == torch.float32 else None
+        )
         self.sections = tuple(sections)
         size, step = layout.vector_bytes, padded(layout.vector_bytes)
         self._places = {
@@ -120,11 +140,14 @@ class Framings:
         """The first upload: the model with any frozen tensors that travel."""
         self.snapshot = Framing(self._segments(sections))
         """The global model and every section, without loss."""
+        self.bare = Framing(self._segments(()))
+        """A snapshot whose sections hold only zeros, and are left out."""
 
     def change(self, sections: Sequence[str] = ()) -> Framing:
         """Return the framing of an update or a patch that holds these sections."""
         if (key := tuple(sections)) not in self._changes:
-            self._changes[key] = Framing(self._segments(key), self.codec)
+            codecs = {PARAMETER: self.codec, SECTION: self.section_codec}
+            self._changes[key] = Framing(self._segments(key), codecs)
         return self._changes[key]
 
     def section(self, name: str, snapshot: Tensor) -> Tensor:

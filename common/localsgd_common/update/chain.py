@@ -125,7 +125,7 @@ class Chain:
     def _make_stages(self) -> None:
         self._correction = Correction.name
         self._stages: list[Stage] = [Correction(self._framings)]
-        if self._framings.codec:
+        if self._framings.section_codec:
             self._stages.append(Compression(self._framings))
 
     def _choose_correction(self, name: str) -> None:

@@ -11,6 +11,7 @@ the slicing and the bit work. Torch does bfloat16 and the passes over blocks, at
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from localsgd_common.errors import ProtocolError
-from localsgd_common.model.layout import padded
+from localsgd_common.model.framing import Framings
+from localsgd_common.model.layout import Layout, padded
 from localsgd_common.update.lookup import find
 
 Array = NDArray[Any]
@@ -192,6 +194,14 @@ class TopK(Codec):
             raise ProtocolError("the positions of a top-k piece are out of range or out of order")
         values.fill(0)
         values[positions] = _bfloat16(fields[2]).to(out.dtype).numpy()
+
+
+def make_framings(
+    layout: Layout, compression: str, top_k: float, sections: Sequence[str], narrow_sections: bool
+) -> Framings:
+    """Return a run's framings, from what its Welcome says."""
+    section_codec = BFloat16(top_k) if narrow_sections else None
+    return Framings(layout, make_codec(compression, top_k), sections, section_codec)
 
 
 def make_codec(name: str, top_k: float) -> Codec | None:

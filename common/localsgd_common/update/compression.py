@@ -1,4 +1,4 @@
-"""The stage that encodes an update with the run's codec, and feeds back what the codec loses."""
+"""The stage that encodes an update with the run's codecs, and feeds back what they lose."""
 
 from collections.abc import Iterable, Mapping
 from itertools import accumulate, pairwise
@@ -24,7 +24,9 @@ class Compression(Stage):
     def __init__(self, framings: Framings) -> None:
         super().__init__(framings)
         layout = framings.layout
-        self._residual = allocate(layout.vector_bytes).view(layout.working_dtype)
+        self._residual = allocate(layout.vector_bytes if framings.codec else 0).view(
+            layout.working_dtype
+        )
         self._encoded = allocate(framings.change(framings.sections).nbytes)
 
     def begin(self, briefing: Briefing, term: Term) -> Term:
@@ -33,9 +35,11 @@ class Compression(Stage):
         return term
 
     def send(self, draft: Draft) -> None:
-        still = list(self._unchanged(draft))
+        if not draft.framing.encoded_pieces:
+            return
+        still = list(self._unchanged(draft)) if self.framings.codec else []
         scratch = self._residual.new_empty(min(PIECE_VALUES, len(self._residual)))
-        for piece in draft.framing.pieces:
+        for piece in draft.framing.encoded_pieces:
             encoded = self._encoded[piece.wire]
             if piece.codec is None:
                 bytes_of(encoded)[:] = _own_bytes(draft, piece)
@@ -54,10 +58,11 @@ class Compression(Stage):
         draft.encoded = self._encoded[: draft.framing.nbytes]
 
     def state(self) -> dict[str, Any]:
-        return {"residual": self._residual}
+        return {"residual": self._residual} if self.framings.codec else {}
 
     def restore(self, state: Mapping[str, Any]) -> None:
-        self._residual.copy_(state["residual"])
+        if self.framings.codec:
+            self._residual.copy_(state["residual"])
 
     def _unchanged(self, draft: Draft) -> Iterable[tuple[int, int]]:
         """Yield where each tensor with the global model's bits lies in the parameter vector."""

@@ -58,7 +58,7 @@ class Draft:
     sections: dict[str, Tensor]
     """The vectors that follow the model. A lossy stage overwrites them with what will arrive."""
     encoded: Tensor | None = None
-    """The whole transfer. While this is None, the model and the sections travel as they lie."""
+    """Holds the framing's encoded pieces. While it is None, everything travels as it lies."""
 
 
 class Stage:

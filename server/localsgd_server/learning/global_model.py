@@ -1,20 +1,16 @@
 """The global model, and how a round's combined change is applied to it."""
 
-import os
-from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import chain
-from typing import Any, TypeVar
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from localsgd_common.model.framing import PIECE_VALUES, Framings, Piece
+from localsgd_common.model.framing import Framings, Piece
 from localsgd_common.model.layout import BUFFER, PARAMETER, allocate
 from localsgd_server.learning.combine import Combined
+from localsgd_server.learning.cores import map_pieces
 from localsgd_server.learning.outer import OuterFactory
-
-Result = TypeVar("Result")
 
 
 class GlobalModel:
@@ -30,12 +26,12 @@ class GlobalModel:
         self.published = published
         self.parameters = layout.parameter_vector(published)
         self.sections = {name: framings.section(name, published) for name in framings.sections}
-        self.patch = published
-        """What turns the previous version into this one, as `publish` last framed it."""
+        self.patch = allocate(framings.change(framings.sections).nbytes)
+        """The encoded pieces that turn the previous version into this one."""
         if framings.codec:
             self.parameters = self.parameters.clone()
+        if framings.section_codec:
             self.sections = {name: vector.clone() for name, vector in self.sections.items()}
-            self.patch = allocate(framings.change(framings.sections).nbytes)
         self.outer = outer([self.parameters]) if outer else None
         if self.outer:
             self.parameters.grad = torch.zeros_like(self.parameters)
@@ -62,7 +58,7 @@ class GlobalModel:
 
         pieces = self.framings.change().pieces
         trained = [piece for piece in pieces if piece.kind == PARAMETER]
-        squares = _map(apply_piece, trained, combined.terms)
+        squares = map_pieces(apply_piece, trained, combined.terms)
         for piece in pieces:
             if piece.kind == BUFFER:
                 piece.view(self.published).copy_(combined.buffer_values(piece))
@@ -82,21 +78,17 @@ class GlobalModel:
 
     def publish(self, sections: Sequence[str]) -> None:
         """Bring `published` as near to the master as its dtypes and the codec allow."""
-        if self.framings.codec is None and self.layout.uniform:
-            return
-        room = self.parameters.new_empty(PIECE_VALUES)
-        for piece in self.framings.change(sections).pieces:
-            vector = self.sections[piece.section] if piece.section else self.parameters
-            if piece.codec:
-                scratch = room[: piece.count]
-                # What 16-bit weights cannot hold would otherwise crowd out the rest, every round.
-                scratch.copy_(vector[piece.span].to(piece.dtype)).sub_(piece.view(self.published))
-                piece.codec.encode(scratch, self.patch[piece.wire])
-                piece.patch(self.published, self.patch, scratch)
-            elif piece.kind == PARAMETER:
-                piece.view(self.published).copy_(vector[piece.span])
-            elif self.patch is not self.published:
-                self.patch[piece.wire] = self.published[piece.raw]
+        framing = self.framings.change(sections)
+        if not (self.framings.codec or self.layout.uniform):
+            for piece in framing.pieces:
+                if piece.kind == PARAMETER:
+                    piece.view(self.published).copy_(self.parameters[piece.span])
+        map_pieces(self._encode, framing.encoded_pieces, 1)
+
+    def has_blank_sections(self) -> bool:
+        """Whether there are sections, and they hold only zeros, as at the start of a run."""
+        data, pieces = self.published.numpy(), self.framings.snapshot.pieces
+        return bool(self.sections) and not any(data[p.raw].any() for p in pieces if p.section)
 
     def fits_its_dtypes(self) -> bool:
         """Whether the published parameters are finite. A master can outgrow float16."""
@@ -108,7 +100,7 @@ class GlobalModel:
         state: dict[str, Any] = {"published": self.published}
         if self.framings.codec or not self.layout.uniform:
             state["parameters"] = self.parameters
-        if self.framings.codec:
+        if self.framings.section_codec:
             state |= self.sections
         if self.outer:
             state |= {f"outer.{k}": v for k, v in self.outer.state[self.parameters].items()}
@@ -123,6 +115,16 @@ class GlobalModel:
             elif self.outer and name.startswith("outer."):
                 self.outer.state[self.parameters][name.removeprefix("outer.")] = value
 
+    def _encode(self, piece: Piece) -> None:
+        if piece.codec is None:
+            self.patch[piece.wire] = self.published[piece.raw]
+            return
+        vector = self.sections[piece.section] if piece.section else self.parameters
+        # What 16-bit weights cannot hold would otherwise crowd out the rest, every round.
+        change = vector[piece.span].to(piece.dtype).to(vector.dtype) - piece.view(self.published)
+        piece.codec.encode(change, self.patch[piece.wire])
+        piece.patch(self.published, self.patch, change)
+
     def _still(self, idle: Collection[int], gradient: Tensor) -> list[tuple[Tensor, Tensor]]:
         """Return each idle tensor that did not change, with a copy: momentum must not move it."""
         if not idle:
@@ -133,17 +135,3 @@ class GlobalModel:
             for place, (tensor, slope) in enumerate(pairs)
             if place in idle and not slope.any()
         ]
-
-
-def _map(work: Callable[[Piece], Result], pieces: list[Piece], terms: int) -> list[Result]:
-    """Share the pieces among idle cores. They are independent, so no bit depends on how many.
-
-    Each thread has a piece of every site in hand, so many sites get fewer threads.
-    """
-    threads = len(pieces) // 16 and min(os.cpu_count() or 1, 4, len(pieces) // 16, 256 // terms)
-    if threads <= 1:
-        return list(map(work, pieces))
-    size = -(-len(pieces) // threads)
-    shares = [pieces[start : start + size] for start in range(0, len(pieces), size)]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(chain.from_iterable(pool.map(lambda share: list(map(work, share)), shares)))

@@ -21,7 +21,7 @@ from localsgd_common.settings import Settings
 from localsgd_common.settings.algorithms import ALGORITHMS
 from localsgd_common.settings.choice import choose_algorithm
 from localsgd_common.status import RoundRecord
-from localsgd_common.update.codecs import make_codec
+from localsgd_common.update.codecs import make_framings
 from localsgd_common.update.overlap import NEXT_FIELDS, plan_ahead
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.advice import advise
@@ -57,8 +57,14 @@ def sections_of(settings: Settings) -> list[str]:
     return sections_for(ALGORITHMS[settings.algorithm].correction)
 
 
+def has_narrow_sections(settings: Settings) -> bool:
+    """Whether control variates change in bfloat16. In a secure sum, sites must know c exactly."""
+    return ALGORITHMS[settings.algorithm].tuned and not settings.secure_aggregation
+
+
 def framings_for(layout: Layout, settings: Settings) -> Framings:
-    return Framings(layout, make_codec(settings.compression, settings.top_k), sections_of(settings))
+    sections, narrow = sections_of(settings), has_narrow_sections(settings)
+    return make_framings(layout, settings.compression, settings.top_k, sections, narrow)
 
 
 class Memory(BaseModel):

@@ -14,7 +14,7 @@ from localsgd_common.model.layout import Layout
 from localsgd_common.settings.choice import choose_algorithm
 from localsgd_common.status import ClientStatus
 from localsgd_protos import training_pb2 as pb
-from localsgd_server.learning.learner import framings_for, sections_of
+from localsgd_server.learning.learner import framings_for, has_narrow_sections, sections_of
 from localsgd_server.run.answers import Answers, Request
 from localsgd_server.run.phases import Phase
 from localsgd_server.run.round import RoundMachine
@@ -94,6 +94,7 @@ class Sessions:
             compression=settings.compression,
             top_k=settings.top_k,
             sections=sections_of(settings),
+            narrow_sections=has_narrow_sections(settings),
             correction=choose_algorithm(settings).correction,
             config=json.dumps(settings.config),
             frozen_stay=settings.frozen == "local",

@@ -8,6 +8,7 @@ than a snapshot. That also bounds the memory in which they are kept.
 import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, dropwhile
 
 from torch import Tensor
@@ -34,6 +35,7 @@ class Transfer:
     version: int
     framing: Framing
     data: Tensor
+    """Holds the framing's encoded pieces."""
     base: int = 0
 
 
@@ -57,10 +59,9 @@ class Publication:
         self.durable = False
         self._withdrawn = False
         framings = model.framings
-        self._snapshot = Transfer(version, framings.snapshot, model.published)
         self._patches: list[Transfer] = []
         """Oldest first. Each leads to the base of the next."""
-        if previous and (framings.codec or patch_sections != framings.sections):
+        if previous and (framings.section_codec or patch_sections != framings.sections):
             latest = Transfer(version, framings.change(patch_sections), model.patch, previous)
             self._patches = [*self._worth_sending(earlier, latest.framing.nbytes), latest]
         self._waiting: list[tuple[Connection, Stream | None]] = []
@@ -74,7 +75,7 @@ class Publication:
 
     def patches_to_keep(self, connections: Iterable[Connection]) -> list[Transfer]:
         """Return the patches that sites which are behind may yet use, before the model changes."""
-        if self.model.framings.codec is None:  # A patch is then the values themselves.
+        if self.model.framings.codec is None:  # A patch then holds the weights themselves.
             return []
         usable = self._worth_sending(self._patches, self.model.framings.change().nbytes)
         if kept := _from_base(usable, {connection.holds for connection in connections}):
@@ -93,6 +94,12 @@ class Publication:
                 connection.send(self._go(connection, stream))
         self._waiting.clear()
 
+    @cached_property
+    def _snapshot(self) -> Transfer:
+        model = self.model
+        framing = model.framings.bare if model.has_blank_sections() else model.framings.snapshot
+        return Transfer(self.version, framing, model.published)
+
     def _require_wanted(self, connection: Connection, stream: Stream | None) -> None:
         if self._withdrawn or connection.stream is not stream:
             raise SupersededError
@@ -104,7 +111,7 @@ class Publication:
 
     def _worth_sending(self, patches: Sequence[Transfer], later_bytes: int) -> list[Transfer]:
         """Return the last of `patches` that, with `later_bytes`, are less than a snapshot."""
-        room = self._snapshot.framing.nbytes - later_bytes
+        room = self.model.framings.snapshot.nbytes - later_bytes
         totals = accumulate(patch.framing.nbytes for patch in reversed(patches))
         return list(patches[len(patches) - sum(total < room for total in totals) :])
 
@@ -115,13 +122,15 @@ class Publication:
             start.transfer = pb.Start.NOTHING
             return []
         patches = _from_base(self._patches, {connection.holds})
-        # A patch without a codec is written over the model, so a cut one leaves no whole version.
+        # A patch's plain bytes are written over the model, so a cut one leaves no whole version.
         if cut[:2] == (self.version, True):
             patches = self._patches[-1:]
         transfers = patches or [self._snapshot]
         start.transfer = pb.Start.PATCH if patches else pb.Start.SNAPSHOT
         if patches:
             start.patch_sections.extend(patches[-1].framing.sections)
+        else:
+            start.blank_sections = self._snapshot.framing is self.model.framings.bare
         for patch in patches[:-1]:
             start.earlier_patches.add(version=patch.version, sections=patch.framing.sections)
         if cut[:2] == (transfers[0].version, bool(patches)):
@@ -162,9 +171,9 @@ class Publication:
         if (key := (transfer.base, index)) not in self._packed:
             if len(self._packed) >= _CHUNKS_KEPT:
                 del self._packed[next(iter(self._packed))]
-            chunk = transfer.framing.chunks[index]
-            data = transfer.data.numpy().data[chunk.start : chunk.stop]
-            self._packed[key] = wire.pack(pb.ServerMessage(), [data], index)
+            plain, encoded = transfer.framing.halves(transfer.framing.chunks[index])
+            parts = [self.model.published.numpy().data[plain], transfer.data.numpy().data[encoded]]
+            self._packed[key] = wire.pack(pb.ServerMessage(), parts, index)
         return self._packed[key]
 
 
