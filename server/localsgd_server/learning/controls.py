@@ -13,11 +13,9 @@ from collections.abc import Collection, Mapping, Sequence
 
 from pydantic import BaseModel
 
-from localsgd_common.model.framing import Piece
 from localsgd_common.update.controls import CONTROLS
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.combine import Combined
-from localsgd_server.learning.cores import map_pieces
 from localsgd_server.learning.global_model import GlobalModel
 from localsgd_server.learning.updates import Turnout, Update
 
@@ -102,12 +100,9 @@ def _all_equal(amounts: Sequence[float]) -> bool:
 
 def _add_changes(model: GlobalModel, combined: Combined, total: float, added: float) -> None:
     """Keep c the mean of the c_m. Newcomers, of weight `added`, began at the published c."""
-
-    def add(piece: Piece) -> None:
-        mean = model.sections[CONTROLS][piece.span]
-        if added:
-            mean.lerp_(piece.view(model.published), added / total)
-        combined.add_section(piece, mean, 1 / total)
-
-    pieces = model.framings.change([CONTROLS]).pieces
-    map_pieces(add, [piece for piece in pieces if piece.section == CONTROLS], combined.terms)
+    for piece in model.framings.change([CONTROLS]).pieces:
+        if piece.section == CONTROLS:
+            mean = model.sections[CONTROLS][piece.span]
+            if added:
+                mean.lerp_(piece.view(model.published), added / total)
+            combined.add_section(piece, mean, 1 / total)

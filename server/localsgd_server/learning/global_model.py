@@ -83,7 +83,8 @@ class GlobalModel:
             for piece in framing.pieces:
                 if piece.kind == PARAMETER:
                     piece.view(self.published).copy_(self.parameters[piece.span])
-        map_pieces(self._encode, framing.encoded_pieces, 1)
+        for piece in framing.encoded_pieces:
+            self._encode(piece)
 
     def has_blank_sections(self) -> bool:
         """Whether there are sections, and they hold only zeros, as at the start of a run."""
