@@ -1,5 +1,7 @@
 """Compressed runs over real sockets, on quadratics whose optimum is known."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 import torch
@@ -28,9 +30,9 @@ class Site:
     def gradient(self, x):
         return self.curvature * (x - self.centre)
 
-    def train(self, server, until=lambda run: False, **options):
+    def train(self, server, until=lambda run: False, decay=0.0, **options):
         x = self.model["x"]
-        optimizer = torch.optim.SGD([x], lr=RATE)
+        optimizer = torch.optim.SGD([x], lr=RATE, weight_decay=decay)
         examples = EXAMPLES[self.name]
         with server.join(self.name, self.model, optimizer, examples=examples, **options) as run:
             while True:
@@ -50,9 +52,9 @@ def weighted_mean(sites, value):
     return sum(EXAMPLES[site.name] / total * value(site) for site in sites)
 
 
-def optimum(sites):
+def optimum(sites, decay=0.0):
     pulled = weighted_mean(sites, lambda site: site.curvature * site.centre)
-    return pulled / weighted_mean(sites, lambda site: site.curvature)
+    return pulled / weighted_mean(sites, lambda site: site.curvature + decay)
 
 
 def local_gd_limit(sites):
@@ -162,13 +164,38 @@ def test_corrections_stay_exact_as_clients_come_and_go(tmp_path, compression, up
             assert_all_held_the_same(server, sites)
 
 
-@pytest.mark.parametrize("algorithm", ["local-sgd", "scaffnew", "fedavgm"])
-@pytest.mark.parametrize("compression", ["int4", "top-k"])
+@pytest.mark.parametrize(("dtype", "share"), [(torch.float32, 1.5), (torch.float64, 2)])
+def test_autos_control_variates_travel_in_16_bits_unless_the_model_has_64(tmp_path, dtype, share):
+    size = 5 * PIECE_VALUES + 76
+    sites, model_bytes = make_sites(size=size, dtype=dtype), size * dtype.itemsize
+    with serve(tmp_path, "none", algorithm="auto", rounds=3) as server:
+        train_all(server, sites)
+        assert_all_held_the_same(server, sites)
+        first, _, last = server.rounds()
+        assert {client.bytes_down for client in first.clients} == {model_bytes}
+        assert {(c.bytes_up, c.bytes_down) for c in last.clients} == {(share * model_bytes,) * 2}
+
+
+@pytest.mark.parametrize("sampled", [None, 2])
+def test_auto_reaches_the_optimum_of_a_float32_model(tmp_path, sampled):
+    """Under weight decay c does not tend to 0, so rounding it to bfloat16 would leave 1e-3."""
+    sites = make_sites(dtype=torch.float32)
+    with serve(tmp_path, "none", algorithm="auto", rounds=120, clients_per_round=sampled) as server:
+        results([in_thread(site.train, server, decay=1.0) for site in sites])
+        server.wait()
+        assert distance(server, optimum(sites, decay=1.0)) < 1e-6
+
+
+@pytest.mark.parametrize(
+    ("compression", "algorithm"),
+    [*product(["int4", "top-k"], ["local-sgd", "scaffnew", "fedavgm"]), ("none", "auto")],
+)
 def test_a_restarted_coordinator_changes_no_bit(tmp_path, compression, algorithm):
     settings = {"algorithm": algorithm, "rounds": 12, "min_clients": 3}
+    dtype = torch.float32 if algorithm == "auto" else torch.float64
     with serve(tmp_path / "calm", compression, **settings) as calm:
-        train_all(calm, make_sites())
-    alice, *others = sites = make_sites()
+        train_all(calm, make_sites(dtype=dtype))
+    alice, *others = sites = make_sites(dtype=dtype)
     with serve(tmp_path / "upset", compression, **settings) as server:
         restarted = set()
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from localsgd.simulation import Problem, Simulation, simulate
 from localsgd_common.errors import RunFailedError
+from localsgd_server.learning import whitened
 from localsgd_server.learning.auto import Strength, Stride, Tuner
 from localsgd_server.learning.whitening import remember, whiten_
 from support import reference
@@ -44,6 +45,22 @@ def test_a_sketch_keeps_the_steep_directions_of_a_large_matrix():
     kept = sketch[0].T @ sketch[0]
     found, expected = (torch.linalg.eigvalsh(each)[-16:] for each in (kept, moment))
     torch.testing.assert_close(found, expected, rtol=0.03, atol=0)
+
+
+def test_matrices_are_whitened_alike_in_stacks_of_any_height_and_on_threads(monkeypatch):
+    def model():
+        hidden = (layer for _ in range(5) for layer in (nn.Linear(12, 12), nn.Tanh()))
+        return nn.Sequential(nn.Linear(64, 12), *hidden, nn.Linear(12, 10))
+
+    def trained(**constants):
+        for name, value in constants.items():
+            monkeypatch.setattr(whitened, name, value)
+        problem = digits_problem(model, dtype=torch.float64)
+        return simulate(problem, algorithm="auto", local_steps=3, rounds=5).model.state_dict()
+
+    alone, in_pairs = trained(STACK_VALUES=1), trained(STACK_VALUES=300)
+    torch.testing.assert_close(in_pairs, alone, rtol=0, atol=1e-11)
+    torch.testing.assert_close(trained(VALUES_PER_THREAD=1), in_pairs, rtol=0, atol=0)
 
 
 def test_a_rounding_error_does_not_grow_once_the_sketch_is_full():

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from harness import ServerThread, wait_for
 from localsgd_common.errors import StorageError
@@ -51,6 +52,7 @@ def paused_for(server):
         (0, 8, {}, "round 1"),
         (0, 400_000, {}, "round 1"),
         (0, 400_000, {"spool_mb": 0}, "an upload"),
+        (0, 600_000, {}, "round 1"),  # Its checkpoint is written past the cache.
         (3, 8, {}, "the history"),
     ],
 )
@@ -200,3 +202,12 @@ def test_a_checkpoint_with_a_sketch_for_as_many_matrices_as_a_model_may_have_ope
     with closing(Checkpoints(tmp_path)) as checkpoints:
         checkpoints.save(1, state, pinned=(), series=0)
         assert checkpoints.latest(load=False)[1].keys() == state.keys()
+
+
+def test_a_slot_stays_a_safetensors_file_as_its_rounds_change_in_size(tmp_path):
+    with closing(Checkpoints(tmp_path)) as checkpoints:
+        for round, (count, size) in enumerate([(3, 3_000_001), (200, 7), (1, 1 << 20), (2, 5)] * 2):
+            state = {f"t{place}": torch.rand(size) for place in range(count)}
+            checkpoints.save(round, state, pinned=(), series=1)
+            torch.testing.assert_close(checkpoints.latest(), (round, state), rtol=0, atol=0)
+            assert all(load_file(path) for path in checkpoints.folder.iterdir())

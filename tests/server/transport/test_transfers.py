@@ -50,6 +50,26 @@ def test_a_cut_transfer_goes_on_from_where_it_stopped(tmp_path, proxy, way, sett
 
 
 @pytest.mark.parametrize("way", ["up", "down"])
+@pytest.mark.parametrize("cut_at", [6e6, 14e6], ids=["in the model", "in the control variates"])
+def test_a_cut_transfer_under_auto_changes_no_bit(tmp_path, proxy, way, cut_at):
+    settings = SETTINGS | {"algorithm": "auto", "clients": 2, "rounds": 3}
+
+    def train(server, line=None):
+        alice = Site(server, "alice", values=12 * MB, hold_at=1, address=(line or server).address)
+        bob = Site(server, "bob", values=12 * MB)
+        alice.held()
+        if line:
+            getattr(line, way).after(cut_at, line.cut)
+        return final_model(server, [alice.release(), bob])
+
+    with ServerThread(tmp_path / "run", **settings) as server:
+        final = train(server, line := proxy(server))
+        assert line.connections == 2
+    with ServerThread(tmp_path / "undisturbed", **settings) as server:
+        assert torch.equal(final, train(server))
+
+
+@pytest.mark.parametrize("way", ["up", "down"])
 def test_a_byte_damaged_on_the_way_never_reaches_the_model(tmp_path, proxy, way):
     with ServerThread(tmp_path / "run", **SETTINGS) as server:
         line = proxy(server)
