@@ -11,7 +11,7 @@ from localsgd_common.model.layout import Layout
 from localsgd_common.settings.algorithms import Algorithm
 from localsgd_server.learning.whitened import Whitened
 
-OuterFactory = Callable[[list[Tensor]], torch.optim.Optimizer]
+OuterFactory = Callable[[list[Tensor]], torch.optim.Optimizer | Whitened]
 
 
 class Adaptive(torch.optim.Optimizer):

@@ -21,12 +21,16 @@ SAMPLE_VALUES = 1 << 15
 STACK_VALUES = 1 << 20
 
 
-class Whitened(torch.optim.Optimizer):
-    """v = βv + Δ, then x += η·whiten(Δ + βv); or for a `plain` share, x += Δ."""
+class Whitened:
+    """v = βv + Δ, then x += η·whiten(Δ + βv); or for a `plain` share, x += Δ.
+
+    It is no subclass of torch's optimizers, the first of which takes a second and 90 MB to import.
+    """
 
     def __init__(self, parameters: list[Tensor], layout: Layout) -> None:
         settings = {"lr": 1.0, "momentum": 0.0, "floor": 1.0, "local_steps": 1, "plain": 0.0}
-        super().__init__(parameters, settings)
+        self.param_groups: list[dict[str, Any]] = [settings]
+        self.state: defaultdict[Tensor, Any] = defaultdict(dict)
         (self._parameters,) = parameters
         self._layout = layout
         self._vectors, self._stacks = _sort_tensors(layout)
@@ -43,7 +47,7 @@ class Whitened(torch.optim.Optimizer):
         left = float(self._sample(self._parameters.grad) @ state["course"]) / abs(before)
         return left if math.isfinite(left) else None
 
-    def step(self, closure: Any = None) -> Any:
+    def step(self) -> None:
         group, parameters = self.param_groups[0], self._parameters
         state, step, momentum = self.state[parameters], parameters.grad, group["momentum"]
         assert step is not None
