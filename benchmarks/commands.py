@@ -39,6 +39,30 @@ def time_restart(processes: Processes, http: str) -> float:
     return seconds
 
 
+def time_command(processes: Processes, title: str, arguments: list[object], repeats: int) -> None:
+    """`{}` in an argument stands for the number of the repeat."""
+    commands = ([str(each).format(repeat) for each in arguments] for repeat in range(repeats))
+    times = [processes.run("command", LOCALSGD, *command) for command in commands]
+    print_row(f"`localsgd {title}`", duration(statistics.median(times)))
+
+
+def time_hub(processes: Processes) -> None:
+    port, http = free_ports(2)
+    address, folder = f"{HOST}:{port}", ["--dir", "hub"]
+    processes.start(
+        "hub", LOCALSGD, "hub", *folder, "--listen", address, "--http", f"{HOST}:{http}"
+    )
+    processes.wait_for_port(http)
+    for command, *arguments in [
+        ["invite", "site{}", "--address", address],
+        ["submit", "--name", "run{}", "--rounds", 5],
+        ["runs"],
+        ["cancel", "run{}"],
+        ["revoke", "site{}"],
+    ]:
+        time_command(processes, str(command), [command, *arguments, *folder], 5)
+
+
 def main() -> None:
     keep_to_loopback()
     http = f"{HOST}:{free_ports(1)[0]}"
@@ -52,9 +76,13 @@ def main() -> None:
             ("status URL", ["status", f"http://{http}"], 5),
             ("status --dir RUN", ["status", "--dir", "run"], 5),
             ("export", ["export", "--dir", "run", "--out", "exported.safetensors"], 1),
+            ("history", ["history", "--dir", "run"], 5),
+            ("compare RUN", ["compare", "run"], 5),
         ]:
-            times = [processes.run("command", LOCALSGD, *arguments) for _ in range(repeats)]
-            print_row(f"`localsgd {title}`", duration(statistics.median(times)))
+            time_command(processes, title, arguments, repeats)
+        processes.kill("server")
+        time_command(processes, "rollback", ["rollback", "--dir", "run", "--round", 8], 1)
+        time_hub(processes)
 
 
 if __name__ == "__main__":
