@@ -56,10 +56,15 @@ def seconds(work: Callable[[], object]) -> float:
     return time.thread_time() - began
 
 
-def step_times(algorithm: str) -> tuple[float, float]:
-    """Return the median seconds of a plain step and of a joined one."""
+def batch_norm_mlp() -> nn.Module:
+    hidden = nn.Linear(64, 256), nn.BatchNorm1d(256), nn.ReLU()
+    return nn.Sequential(nn.Flatten(), *hidden, nn.Linear(256, 10))
+
+
+def step_times(algorithm: str, make: Callable[[], nn.Module]) -> tuple[float, float]:
+    """Return the median seconds of a plain step and of a joined one, in the second round."""
     images, labels = torch.rand(32, 1, 8, 8), torch.randint(10, (32,))
-    models = [make_model(), make_model()]
+    models = [make(), make()]
     optimizers = [torch.optim.SGD(model.parameters(), lr=1e-4) for model in models]
 
     def step(index: int) -> torch.Tensor:
@@ -71,6 +76,8 @@ def step_times(algorithm: str) -> tuple[float, float]:
 
     flags = f"--algorithm={algorithm}", f"--local-steps={STEPS + 1}"
     with joined(models[1], optimizers[1], *flags) as run:
+        while not run.round:  # Corrections begin after it.
+            step(1)
         pairs = [
             (seconds(lambda: step(0)), seconds(lambda: run.log(loss=step(1)))) for _ in range(STEPS)
         ]
@@ -91,12 +98,11 @@ def round_cost(tensors: int) -> float:
 def main() -> None:
     torch.set_num_threads(1)
     print("| Algorithm | Plain step | Joined step | Added |\n|---|---|---|---|")
-    for algorithm in ("local-sgd", "fedprox", "scaffnew", "scaffold"):
-        plain, ours = step_times(algorithm)
-        print(
-            f"| `{algorithm}` | {plain * 1e3:.3f} ms | {ours * 1e3:.3f} ms "
-            f"| {ours / plain - 1:.1%} |"
-        )
+    algorithms = "local-sgd", "fedprox", "scaffnew", "scaffold", "auto"
+    cases = [(f"`{algorithm}`", algorithm, make_model) for algorithm in algorithms]
+    for title, *case in [*cases, ("`auto`, a small MLP with BatchNorm", "auto", batch_norm_mlp)]:
+        plain, ours = step_times(*case)
+        print(f"| {title} | {plain * 1e3:.3f} ms | {ours * 1e3:.3f} ms | {ours / plain - 1:.1%} |")
     print("\n| Tensors | Training thread's time for a synchronisation |\n|---|---|")
     for tensors in (4, 5000):
         print(f"| {tensors:,} | {round_cost(tensors) * 1e3:.3f} ms |")
