@@ -1,6 +1,5 @@
 """Looks after what is a site's own, through restarts, rejected updates and rollbacks."""
 
-import hashlib
 import logging
 from collections.abc import Sequence
 from typing import Any
@@ -14,16 +13,15 @@ from localsgd_client.oversight.log import UntrainedError
 from localsgd_client.training.ahead import Ahead
 from localsgd_client.training.batch_norm import BatchNorms
 from localsgd_client.training.best import BestModel, Copy
+from localsgd_client.training.earlier_layers import find_layers, has_left_layers, leave_layers
 from localsgd_client.training.local_state import LocalState
-from localsgd_client.training.saved_state import StateFile, read_earlier_run, read_state
+from localsgd_client.training.saved_state import StateFile, read_earlier_run
 from localsgd_client.training.site import Site
 from localsgd_common.errors import SettingsError, StorageError
-from localsgd_common.model.layout import Layout, bytes_of
+from localsgd_common.model.layout import Layout
 from localsgd_protos import training_pb2 as pb
 
 logger = logging.getLogger("localsgd.client")
-
-_LAYERS = ".layers"
 
 
 class Keeper:
@@ -103,17 +101,11 @@ class Keeper:
         turn = self._site.turn
         if not (turn and self._trained_shapes and self._rollbacks is None) or self._site.privacy:
             return False
-        return bool(turn.files_of_all_runs(f"*{_LAYERS}"))
+        return has_left_layers(turn)
 
     def read_layers(self, layout: Layout, model: Tensor) -> dict[str, Any] | None:
-        """Return the private tensors with which an earlier run ended at this very model."""
         assert self._site.turn
-        for path in self._site.turn.files_of_all_runs(f"*-{_digest(layout, model)}{_LAYERS}"):
-            private = read_state(path, ())["private"]
-            if {name: each.shape for name, each in private.items()} == self._trained_shapes:
-                logger.info("the private layers are those of the run %s", path.parent.name)
-                return {"private": private, "rollbacks": None}
-        return None
+        return find_layers(self._site.turn, layout, model, self._trained_shapes)
 
     @property
     def _trained_shapes(self) -> dict[str, Size]:
@@ -172,8 +164,7 @@ class Keeper:
         if not (turn and state):
             return
         if state["private"] and max(state["marks"]):  # A run of no rounds has trained none.
-            file = StateFile(turn.folder, _digest(layout, model), self._name, _LAYERS)
-            file.save({"private": state["private"]})
+            leave_layers(turn, self._name, layout, model, state["private"])
         if self._site.has_agents_folder:  # It must not fill up with optimizer state.
             self.file.save(_lasting(state))
 
@@ -221,10 +212,3 @@ class Keeper:
 
 def _lasting(state: dict[str, Any]) -> dict[str, Any]:
     return {key: state[key] for key in ("private", "marks", "rollbacks") if key in state}
-
-
-def _digest(layout: Layout, model: Tensor) -> str:
-    digest = hashlib.sha256()
-    for slot in layout.parameters:
-        digest.update(bytes_of(slot.view(model)))
-    return digest.hexdigest()[:16]
