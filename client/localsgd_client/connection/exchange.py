@@ -214,17 +214,18 @@ class Exchange(Bystander):
         self._ahead = plan_ahead(self._plan) if self._goes_on else None
         if self._ahead is None:
             draft = self._chain.send(self._weights.parts, gradient)
-            if save:
-                # A lean round's correction is worked out from the weights that were sent.
-                is_lean = self._plan.correction == "control" and not self._plan.sections
-                save(self.state() | {"sent": copy_of(self._weights) if is_lean else None})
-            self._answer(draft)
-            return
-        self._sent = copy_of(self._weights)
-        sent, gradient = bytes_of(self._sent), None if gradient is None else gradient.clone()
-        self._link.keep_model()
-        self._answer(self._chain.send(lambda start, stop: [sent[start:stop]], gradient))
-        self._link.attend_meanwhile(self._attend_to)
+        else:
+            self._sent = copy_of(self._weights)
+            sent, gradient = bytes_of(self._sent), None if gradient is None else gradient.clone()
+            self._link.keep_model()
+            draft = self._chain.send(lambda start, stop: [sent[start:stop]], gradient)
+        if save:
+            # A lean round's correction is worked out from the weights that were sent.
+            is_lean = self._plan.correction == "control" and not self._plan.sections
+            save(self.state() | {"sent": copy_of(self._weights) if is_lean else None})
+        self._answer(draft)
+        if self._ahead is not None:
+            self._link.attend_meanwhile(self._attend_to)
 
     def send_report(self) -> None:
         self._answer(None)
@@ -296,7 +297,7 @@ class Exchange(Bystander):
         offered, self._offered = self._offered, None
         catches_up = offered is not None and self._chain.catch_up(start, offered)
         if offered and catches_up:
-            self._sent = offered["sent"]
+            self._sent = offered.get("sent")
         term = self._chain.begin(start, self._replica.data, self.report, self._pull, is_done)
         self._sent, self._wants_mean_gradient = None, term.wants_mean_gradient
         shift = self._shift = term.shift

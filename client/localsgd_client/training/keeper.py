@@ -152,6 +152,8 @@ class Keeper:
         return state | changed | {"rollbacks": self._rollbacks}
 
     def write_sent(self, state: dict[str, Any], exchange_state: dict[str, Any]) -> None:
+        if not self._site.state_dir:
+            exchange_state = {key: exchange_state[key] for key in ("answered_round", "rollbacks")}
         try:
             self._sent_file.save(state | {"exchange": exchange_state})
         except StorageError as error:

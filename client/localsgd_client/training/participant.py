@@ -285,7 +285,7 @@ class Participant:
         if plan:
             ahead.prepare(plan, self._data)
         save = None
-        if self.keeper.has_something_to_write and not (plan or self._order.is_done):
+        if self.keeper.has_something_to_write:
             state = collect_state(self.keeper.sent_state(), self._spread, self.optimizers)
             save = partial(self.keeper.write_sent, state)
         self.exchange.send_update(mean, save)

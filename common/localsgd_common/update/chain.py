@@ -110,8 +110,9 @@ class Chain:
         has_counted = state["answered_round"] == start.counted_round > self._answered_round
         if not has_counted or state["rollbacks"] != start.plan.rollbacks:
             return False
-        self.restore(state)
-        self._holds_update = True
+        if "correction" in state:  # Without `state_dir`, a site keeps only the two keys above.
+            self.restore(state)
+            self._holds_update = True
         return True
 
     def restore(self, state: Mapping[str, Any]) -> None:

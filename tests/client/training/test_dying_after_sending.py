@@ -14,7 +14,7 @@ class KilledError(Exception):
     pass
 
 
-def train(server, name, momentum, at_step=lambda run: None, **options):
+def train(server, name, momentum, **options):
     random = torch.Generator().manual_seed(ord(name))
     x, y = (
         torch.randn(16, 3, generator=random) + ord(name) % 2,
@@ -26,11 +26,45 @@ def train(server, name, momentum, at_step=lambda run: None, **options):
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01, momentum=momentum)
     with server.join(name, model, optimizer, **options) as run:
         while not run.finished:
-            at_step(run)
             optimizer.zero_grad()
             (model(x) - y).square().mean().backward()
             optimizer.step()
     return model.state_dict()
+
+
+def unbroken(folder, momentum, settings, **options):
+    with ServerThread(folder, rounds=6, local_steps=2, **settings) as server:
+        other = in_thread(train, server, "b", momentum)
+        return results([in_thread(train, server, "a", momentum, **options), other])
+
+
+def with_a_death(folder, monkeypatch, momentum, settings, on_death=lambda: None, **options):
+    """Return both sites' models, from a run in which `a` dies once its third update is in."""
+
+    def die_once_counted(exchange, *arguments):
+        is_fatal = exchange._link.endpoint.name == "a" and exchange._plan.round == FATAL_ROUND
+        if is_fatal:
+            server.call(lambda view: view.pause())
+        send_update(exchange, *arguments)
+        if is_fatal:
+            wait_for(lambda: server.call(lambda view: "a" in view.coordinator.machine.answered))
+            raise KilledError
+
+    def connected():
+        return server.call(lambda view: view.coordinator.machine.roster.connected())
+
+    send_update = Exchange.send_update
+    with ServerThread(folder, rounds=6, local_steps=2, **settings) as server:
+        other = in_thread(train, server, "b", momentum)
+        with monkeypatch.context() as patch, pytest.raises(KilledError):
+            patch.setattr(Exchange, "send_update", die_once_counted)
+            train(server, "a", momentum, **options)
+        wait_for(lambda: connected() == ["b"])
+        on_death()
+        again = in_thread(train, server, "a", momentum, **options)
+        wait_for(lambda: connected() == ["a", "b"])
+        server.call(lambda view: view.resume())
+        return results([again, other])
 
 
 @pytest.mark.parametrize(
@@ -43,33 +77,30 @@ def train(server, name, momentum, at_step=lambda run: None, **options):
     ],
 )
 def test_the_run_ends_in_the_same_bits(tmp_path, monkeypatch, momentum, has_state_dir, settings):
-    def hold_the_round(run):
-        if run.round + 1 == FATAL_ROUND:
-            server.call(lambda view: view.pause())
-
-    def die_once_counted(exchange, **options):
-        if exchange._link.endpoint.name == "a" and exchange._plan.round == FATAL_ROUND:
-            wait_for(lambda: server.call(lambda view: "a" in view.coordinator.machine.answered))
-            raise KilledError
-        return next_order(exchange, **options)
-
-    def connected():
-        return server.call(lambda view: view.coordinator.machine.roster.connected())
-
     options = {"state_dir": tmp_path / "state"} if has_state_dir else {}
-    settings = {"rounds": 6, "local_steps": 2} | settings
-    with ServerThread(tmp_path / "unbroken", **settings) as server:
-        expected = results(in_thread(train, server, name, momentum) for name in "ab")
-
-    next_order = Exchange.next_order
-    with ServerThread(tmp_path / "run", **settings) as server:
-        other = in_thread(train, server, "b", momentum)
-        with monkeypatch.context() as patch, pytest.raises(KilledError):
-            patch.setattr(Exchange, "next_order", die_once_counted)
-            train(server, "a", momentum, hold_the_round, **options)
-        wait_for(lambda: connected() == ["b"])
-        again = in_thread(train, server, "a", momentum, **options)
-        wait_for(lambda: connected() == ["a", "b"])
-        server.call(lambda view: view.resume())
-        torch.testing.assert_close(results([again, other]), expected, rtol=0, atol=0)
+    expected = unbroken(tmp_path / "unbroken", momentum, settings)
+    found = with_a_death(tmp_path / "run", monkeypatch, momentum, settings, **options)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert not list(tmp_path.rglob("*.sent"))
+
+
+def test_without_a_state_dir_no_vector_of_the_whole_model_is_written(tmp_path, monkeypatch):
+    def look():
+        [file] = (tmp_path / "home").rglob("a-*.sent")
+        assert not any(map(torch.is_tensor, torch.load(file)["exchange"].values()))
+
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
+    settings = {"algorithm": "scaffold", "compression": "int8", "private": "2.bias"}
+    with_a_death(tmp_path / "run", monkeypatch, 0.9, settings, look)
+
+
+def test_under_overlap_the_private_layers_come_back_as_they_were_sent(tmp_path, monkeypatch):
+    def noting(biases):
+        return {"evaluate": lambda model: biases.append(model[2].bias.item()) or {"loss": 1.0}}
+
+    settings = {"algorithm": "auto", "overlap": True, "private": "2.bias", "evaluate_every": 1}
+    expected, found = [], []
+    unbroken(tmp_path / "unbroken", 0.9, settings, **noting(expected))
+    with_a_death(tmp_path / "run", monkeypatch, 0.9, settings, state_dir=tmp_path, **noting(found))
+    assert found[:FATAL_ROUND] == expected[:FATAL_ROUND]
+    assert len(set(expected)) == 6
