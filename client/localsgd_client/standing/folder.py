@@ -152,7 +152,7 @@ class SiteFolder:
 
 def _delete_state(folder: Path) -> None:
     # A command that was killed may have left a temporary file too.
-    patterns = ("*.pt", "*.sent", "*.bookmark", ".*.partial")
+    patterns = ("*.pt", "*.sent", "*.tensors", "*.bookmark", ".*.partial")
     for path in [path for pattern in patterns for path in folder.glob(pattern)]:
         with suppress(OSError):
             path.unlink()

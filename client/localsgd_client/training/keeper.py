@@ -15,6 +15,7 @@ from localsgd_client.training.batch_norm import BatchNorms
 from localsgd_client.training.best import BestModel, Copy
 from localsgd_client.training.earlier_layers import find_layers, has_left_layers, leave_layers
 from localsgd_client.training.local_state import LocalState
+from localsgd_client.training.packs import Packs
 from localsgd_client.training.saved_state import StateFile, read_earlier_run
 from localsgd_client.training.site import Site
 from localsgd_common.errors import SettingsError, StorageError
@@ -36,6 +37,7 @@ class Keeper:
     ) -> None:
         self.file = StateFile(site.state_dir, run_id, name)
         self._sent_file = StateFile(site.state_dir, run_id, name, ".sent")
+        self._packs = Packs(self.file.path)
         self._sent: dict[str, Any] | None = None
         self._site, self._weights, self._name = site, weights, name
         self._local = LocalState(optimizers, weights.private)
@@ -63,7 +65,7 @@ class Keeper:
         if (site.state_dir or self._weights.private) and (state := self._load(self.file)):
             if chain := state.pop("exchange", None):
                 exchange.restore(chain)
-            if sent := self._load(self._sent_file):
+            if (sent := self._load(self._sent_file)) and "exchange" in sent:
                 exchange.offer(sent.pop("exchange"))
                 self._sent = sent
             return {"rollbacks": 0} | state
@@ -80,7 +82,7 @@ class Keeper:
 
     def _load(self, file: StateFile) -> dict[str, Any] | None:
         try:
-            return file.load(self._packages)
+            return (state := file.load(self._packages)) and self._packs.fetch(state)
         except StorageError as error:
             if self._weights.private:
                 raise
@@ -138,24 +140,30 @@ class Keeper:
     def write(self, state: dict[str, Any], exchange: Exchange) -> None:
         whole = state | {"exchange": exchange.state()} if self._site.state_dir else state
         try:
-            self.file.save(whole)
+            self.file.save(self._packs.store(whole))
         except StorageError as error:
             self._do_without(error)
-            self.file.save(_lasting(state))
+            self._write_lasting(state)
         self._sent = None
         self._sent_file.path.unlink(missing_ok=True)
+        self._packs.drop_unused()
+
+    def _write_lasting(self, state: dict[str, Any]) -> None:
+        self.file.save(self._packs.store(_lasting(state)))
+        self._packs.drop_unused()
 
     def sent_state(self) -> dict[str, Any]:
         """Return what the round's steps have changed of the `state`."""
         changed = {"private": self._local.copy_private(), "was_sent": True}
         state = self._local.state(self._site.state_dir is not None) | self.batch_norms.state()
+        del state["marks"]  # The last `write` has them.
         return state | changed | {"rollbacks": self._rollbacks}
 
     def write_sent(self, state: dict[str, Any], exchange_state: dict[str, Any]) -> None:
         if not self._site.state_dir:
             exchange_state = {key: exchange_state[key] for key in ("answered_round", "rollbacks")}
         try:
-            self._sent_file.save(state | {"exchange": exchange_state})
+            self._sent_file.save(self._packs.store(state | {"exchange": exchange_state}))
         except StorageError as error:
             self._do_without(error)
 
@@ -168,7 +176,7 @@ class Keeper:
         if state["private"] and max(state["marks"]):  # A run of no rounds has trained none.
             leave_layers(turn, self._name, layout, model, state["private"])
         if self._site.has_agents_folder:  # It must not fill up with optimizer state.
-            self.file.save(_lasting(state))
+            self._write_lasting(state)
 
     def take_model(self, plan: pb.Plan, order: Order, data: Tensor) -> bool:
         """Note a new global model, and drop any training that diverged. Return whether any did."""

@@ -93,7 +93,7 @@ class LocalState:
             self.load_private(state["private"])
         if "optimizers" in state:
             self._restore_optimizers(state["optimizers"])
-        self._marks = state.get("marks", {})
+        self._marks = state.get("marks", self._marks)
 
     def _restore_optimizers(self, states: list[dict[str, Any]]) -> None:
         theirs = [(saved["kind"], saved["shapes"]) for saved in states]

@@ -13,7 +13,7 @@ import torch
 from localsgd_common.errors import StorageError
 from localsgd_common.files import default_state_folder, file_name, replacing
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class StateFile:

@@ -1,6 +1,6 @@
 """A sharded site's saved state holds whole tensors, as any other site's does.
 
-So one rank writes one file, which a crash cannot leave half new, and the site may come back with
+So one rank writes it all, a crash cannot leave it half new, and the site may come back with
 another number of ranks, or unsharded.
 """
 

@@ -1,17 +1,26 @@
 """A site spends much of a round waiting for the others, and its update counts if it dies then."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
 
 from harness import ServerThread, in_thread, results, wait_for
 from localsgd_client.connection.exchange import Exchange
+from localsgd_client.training import packs
+from localsgd_client.training.saved_state import StateFile
 
 FATAL_ROUND = 3
 
 
 class KilledError(Exception):
     pass
+
+
+@pytest.fixture(autouse=True)
+def small_tensors_are_packed(monkeypatch):
+    monkeypatch.setattr(packs, "SMALLEST_BYTES", 8)
 
 
 def train(server, name, momentum, **options):
@@ -84,10 +93,34 @@ def test_the_run_ends_in_the_same_bits(tmp_path, monkeypatch, momentum, has_stat
     assert not list(tmp_path.rglob("*.sent"))
 
 
+@pytest.mark.parametrize("is_saved", [False, True])
+@pytest.mark.parametrize("suffix", [".pt", ".sent"])
+def test_a_death_within_a_save_changes_nothing(tmp_path, monkeypatch, suffix, is_saved):
+    def save_and_die(file, state):
+        is_fatal = file.path.match(f"a-*{suffix}") and next(saves) == FATAL_ROUND
+        if is_saved or not is_fatal:
+            save(file, state)
+        if is_fatal:
+            raise KilledError
+
+    settings = {"algorithm": "auto", "compression": "int8", "private": "2.bias"}
+    expected = unbroken(tmp_path / "unbroken", 0.9, settings)
+    save, saves = StateFile.save, itertools.count(1)
+    monkeypatch.setattr(StateFile, "save", save_and_die)
+    with ServerThread(tmp_path / "run", rounds=6, local_steps=2, **settings) as server:
+        other = in_thread(train, server, "b", 0.9)
+        with pytest.raises(KilledError):
+            train(server, "a", 0.9, state_dir=tmp_path)
+        again = in_thread(train, server, "a", 0.9, state_dir=tmp_path)
+        torch.testing.assert_close(results([again, other]), expected, rtol=0, atol=0)
+    assert len(list(tmp_path.glob("*.tensors"))) <= 3
+
+
 def test_without_a_state_dir_no_vector_of_the_whole_model_is_written(tmp_path, monkeypatch):
     def look():
         [file] = (tmp_path / "home").rglob("a-*.sent")
         assert not any(map(torch.is_tensor, torch.load(file)["exchange"].values()))
+        assert not list(file.parent.glob("*.tensors"))
 
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "home"))
     settings = {"algorithm": "scaffold", "compression": "int8", "private": "2.bias"}
