@@ -17,7 +17,8 @@ from localsgd_protos import training_pb2 as pb
 from localsgd_protos.standby_pb2 import Offer, SiteState
 from localsgd_server.federation.admission import Admission, Context
 from localsgd_server.learning.learner import CustomParts
-from localsgd_server.nocode.schema_service import add_schema_service
+from localsgd_server.nocode.schema_service import Run, SchemaService, add_schema_service
+from localsgd_server.nocode.study import Study
 from localsgd_server.run.coordinator import AfterRound, Coordinator
 from localsgd_server.run.driver import RunDriver
 from localsgd_server.run.status import LiveRun
@@ -50,7 +51,9 @@ class Placement:
 class HostedRun(RunDriver):
     """Get one from `open_run`, and put it on the network with `Federation.hosting`."""
 
-    def __init__(self, view: LiveRun, will_train: bool, placement: Placement | None) -> None:
+    def __init__(
+        self, view: LiveRun, will_train: bool, placement: Placement | None, study: Study | None
+    ) -> None:
         super().__init__(view)
         self.run_id, self.note = self._folder.run_id, self._coordinator.recorder.note
         self.turn = placement.turn if placement else f"{self.run_id}-{self._endings()}"
@@ -58,7 +61,7 @@ class HostedRun(RunDriver):
         """Where its sites connect and where its dashboard is, if it is the only run."""
         self.given_up: dict[str, str] = {}
         """The standing sites that will not start their command again, and why."""
-        self._will_train, self._placement = will_train, placement
+        self._will_train, self._placement, self._study = will_train, placement, study
         self._services: list[grpc.GenericRpcHandler] = []
         self._restarts: dict[str, int] = {}
 
@@ -122,16 +125,12 @@ class HostedRun(RunDriver):
 
         training = TrainingService(coordinator.sessions, admission)
         training.add_to(self)
-        with _opening(folder.directory):
-            if folder.settings.no_code:
-                adopt_card(folder.history, folder.settings.init)
-                excuse = coordinator.machine.excuse
-                schema = add_schema_service(
-                    self, folder.settings, folder.history, identify, self.note, excuse
-                )
-                self.view.earlier_reason = lambda: schema.waiting_reason
-                coordinator.sessions.study = schema.study
-                schema.welcome = coordinator.sessions.welcome
+        if self._study:
+            run = Run(coordinator.sessions.welcome, coordinator.machine.excuse)
+            with _opening(folder.directory):
+                schema = SchemaService(self._study, folder.history, identify, self.note, run)
+            add_schema_service(self, schema)
+            self.view.earlier_reason = lambda: schema.waiting_reason
         chores = self.chores() | {"expelling revoked sites": training.expel_revoked}
         report = partial(self.note, "control", None, warn=True)
         tasks = [asyncio.create_task(supervise(*chore, report)) for chore in chores.items()]
@@ -186,10 +185,13 @@ def open_run(
                 require_tensorboard()
             if folder.settings.init and not folder.history.document("layout"):
                 read_model(folder.settings.init)
-            will_train = folder.take_up()
-            coordinator = Coordinator(folder, parts, after_round)
+            will_train, study = folder.take_up(), None
+            if folder.settings.no_code:
+                adopt_card(folder.history, folder.settings.init)
+                study = Study(folder.settings, folder.history)
+            coordinator = Coordinator(folder, parts, after_round, study.terms if study else None)
             stack.callback(coordinator.sessions.close)
-            run = HostedRun(LiveRun(coordinator), will_train, placement)
+            run = HostedRun(LiveRun(coordinator), will_train, placement, study)
         yield run
 
 

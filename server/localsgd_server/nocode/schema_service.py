@@ -8,27 +8,12 @@ from typing import Any
 import grpc
 from pydantic import TypeAdapter, ValidationError
 
-from localsgd_common.errors import DataError, ProtocolError, SettingsError, StorageError
+from localsgd_common.errors import DataError, ProtocolError
 from localsgd_common.nocode.defaults import choose_recipe
-from localsgd_common.nocode.dictionary import needs_dictionary, read_toml, settings_under
-from localsgd_common.nocode.merge import (
-    IMPLIED_TASK,
-    choose_task,
-    fixed_task,
-    implied_summary,
-    merge,
-)
-from localsgd_common.nocode.schema import (
-    CARD_DOCUMENT,
-    SERVICE,
-    Dictionary,
-    ModelCard,
-    Summary,
-    column_key,
-)
-from localsgd_common.settings import Settings
+from localsgd_common.nocode.merge import choose_task, implied_summary, merge
+from localsgd_common.nocode.schema import CARD_DOCUMENT, SERVICE, ModelCard, Summary
 from localsgd_common.status import EventKind
-from localsgd_common.wire import require_same_protocol, study_terms
+from localsgd_common.wire import require_same_protocol
 from localsgd_protos.schema_pb2 import (
     Agreement,
     SummaryRequest,
@@ -39,14 +24,13 @@ from localsgd_protos.schema_pb2 import (
 from localsgd_protos.training_pb2 import PROTOCOL_VERSION, Welcome
 from localsgd_server.nocode import fit
 from localsgd_server.nocode.disagreement import find_disagreements
+from localsgd_server.nocode.study import Study
 from localsgd_server.storage.history import History
 from localsgd_server.transport.service import Services
 
 Context = grpc.aio.ServicerContext[Any, Any]
 Identify = Callable[[Context], Awaitable[str]]
 Note = Callable[[EventKind, str | None, str], None]
-Excuse = Callable[[int, Mapping[str, str]], None]
-"""Says how many of `clients` round 1 need not wait for, and why each was refused."""
 
 MENDING_SECONDS = 20.0
 """How long the others wait for a refused site to come back."""
@@ -56,6 +40,15 @@ _REPORT_SECONDS = 1.0
 _EXCUSED_DOCUMENT = "excused_sites"
 _SUMMARIES_DOCUMENT = "summaries"
 _SUMMARIES = TypeAdapter(dict[str, Summary])
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the service needs of the run that the sites will join."""
+
+    welcome: Callable[[], Welcome]
+    excuse: Callable[[int, Mapping[str, str]], None]
+    """Says how many of `clients` round 1 need not wait for, and why each was refused."""
 
 
 @dataclass
@@ -68,22 +61,11 @@ class SchemaService:
     """Collects summaries from `clients` sites, then serves the card of those that fit."""
 
     def __init__(
-        self, settings: Settings, history: History, identify: Identify, note: Note, excuse: Excuse
+        self, study: Study, history: History, identify: Identify, note: Note, run: Run
     ) -> None:
-        self._card = _stored_card(history, settings)
-        self._dictionary = _dictionary(settings, self._card)
-        settings = settings_under(self._dictionary, settings)
-        if settings.secure_aggregation and settings.target and not self._dictionary:
-            raise needs_dictionary("secure aggregation")
-        task = fixed_task(settings)
-        if IMPLIED_TASK.get(settings.model, task) != task:
-            raise SettingsError("`logistic` is for classification, and `linear` for regression")
-        self._dictionary_json = self._dictionary.model_dump_json() if self._dictionary else ""
-        self.study = study_terms(settings.target or "", self._dictionary_json)
-        self.welcome: Callable[[], Welcome] = lambda: Welcome(**self.study)
-        self._excuse = excuse
-        excuse(int(history.document(_EXCUSED_DOCUMENT) or 0), {})
-        self._settings = settings
+        self._card, self._study, self._run = study.card, study, run
+        run.excuse(int(history.document(_EXCUSED_DOCUMENT) or 0), {})
+        self._settings = study.settings
         self._history = history
         self._identify = identify
         self._note = note
@@ -109,8 +91,8 @@ class SchemaService:
         return TargetReply(
             target=self._settings.target or "",
             protocol=PROTOCOL_VERSION,
-            dictionary_json=self._dictionary_json,
-            run=self.welcome(),
+            dictionary_json=self._study.dictionary_json,
+            run=self._run.welcome(),
         )
 
     async def agree(self, offer: SummaryRequest, context: Context) -> AsyncIterator[Verdict]:
@@ -188,7 +170,7 @@ class SchemaService:
             self._decide_later(MENDING_SECONDS, go_on=True)
             return
         try:
-            card = merge(self._summaries(), self._settings, self._dictionary)
+            card = merge(self._summaries(), self._settings, self._study.dictionary)
         except DataError as error:
             for name in list(self._waiting):
                 self._refuse(name, str(error))
@@ -205,7 +187,7 @@ class SchemaService:
         self._history.put_document(CARD_DOCUMENT, card.model_dump_json(exclude_none=True))
         self._history.flush()
         self._card = card
-        self._excuse(excused, self._refusals if excused else {})
+        self._run.excuse(excused, self._refusals if excused else {})
         outcome = f"{len(card.classes)} classes" if card.classes else "a number"
         agreed = f"{card.model} model from {card.inputs} inputs to `{card.target}` ({outcome})"
         self._note("decision", None, f"{len(self._waiting)} sites agreed on a {agreed}")
@@ -258,43 +240,7 @@ def stored_summaries(history: History) -> dict[str, Summary]:
     return _SUMMARIES.validate_json(history.document(_SUMMARIES_DOCUMENT) or "{}")
 
 
-def _stored_card(history: History, settings: Settings) -> ModelCard | None:
-    stored = history.document(CARD_DOCUMENT)
-    if stored is None:
-        return None
-    try:
-        card = ModelCard.model_validate_json(stored)
-    except ValidationError:
-        raise StorageError("this run's schema is damaged, or from a newer localsgd") from None
-    for setting in ("target", "model", "task"):
-        now, agreed = getattr(settings, setting), getattr(card, setting)
-        if now and column_key(now) != column_key(agreed):
-            raise SettingsError(f"`{setting}` is `{agreed}` in this run and cannot become `{now}`")
-    return card
-
-
-def _dictionary(settings: Settings, card: ModelCard | None) -> Dictionary | None:
-    """Once sites have agreed, the card holds it. The file may then go, but not change."""
-    path = settings.dictionary
-    if card is None:
-        return read_toml(Dictionary, path) if path else None
-    if path and path.is_file() and read_toml(Dictionary, path) != card.dictionary:
-        raise SettingsError(
-            f"{path} has changed since this run began; undo that, move the file away to carry on "
-            "with the run's own copy, or use a new folder"
-        )
-    return card.dictionary
-
-
-def add_schema_service(
-    server: Services,
-    settings: Settings,
-    history: History,
-    identify: Identify,
-    note: Note,
-    excuse: Excuse = lambda count, refusals: None,
-) -> SchemaService:
-    service = SchemaService(settings, history, identify, note, excuse)
+def add_schema_service(server: Services, service: SchemaService) -> None:
     handlers: dict[str, grpc.RpcMethodHandler[Any, Any]] = {
         "GetPlan": grpc.unary_unary_rpc_method_handler(
             service.get_target, TargetRequest.FromString, TargetReply.SerializeToString
@@ -304,4 +250,3 @@ def add_schema_service(
         ),
     }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-    return service

@@ -5,7 +5,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -44,13 +44,17 @@ class Coordinator:
     """One run. Its phase is in `machine`, and what must outlive the process in `folder`."""
 
     def __init__(
-        self, folder: RunFolder, parts: CustomParts, after_round: AfterRound | None = None
+        self,
+        folder: RunFolder,
+        parts: CustomParts,
+        after_round: AfterRound | None = None,
+        study: Mapping[str, Any] | None = None,
     ) -> None:
         self.folder = folder
         self.recorder = Recorder(folder.history)
         self.machine = RoundMachine(folder.settings)
         self._wake = asyncio.Event()
-        self.sessions = Sessions(folder, self.machine, self.recorder, self._wake.set)
+        self.sessions = Sessions(folder, self.machine, self.recorder, self._wake.set, study)
         self.summing = Summing(folder, self.machine, self.sessions, self.recorder)
         self.learner: Learner | None = None
         self.committed = 0

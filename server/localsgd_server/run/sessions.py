@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -28,8 +28,14 @@ class Sessions:
     """Turns sites' comings and goings into events of the state machine, and then calls `wake`."""
 
     def __init__(
-        self, folder: RunFolder, machine: RoundMachine, recorder: Recorder, wake: Callable[[], None]
+        self,
+        folder: RunFolder,
+        machine: RoundMachine,
+        recorder: Recorder,
+        wake: Callable[[], None],
+        study: Mapping[str, Any] | None,
     ) -> None:
+        """`study` is what the Welcome of a no-code run says of its target and dictionary."""
         self.connections: dict[str, Connection] = {}
         spool_bytes = folder.settings.spool_mb * 10**6
         self._answers = Answers(machine, recorder, folder.directory, spool_bytes, wake)
@@ -39,8 +45,7 @@ class Sessions:
         self.last_refusal: tuple[str, str] | None = None
         """A site that was refused for its weight and has not joined since, and the reason."""
         self._folder = folder
-        self.study: dict[str, Any] = {}
-        """What the Welcome of a no-code run says of its target and dictionary."""
+        self._study = study or {}
         self._machine = machine
         self._recorder = recorder
         self._wake = wake
@@ -104,7 +109,7 @@ class Sessions:
             secure_sites=settings.clients if settings.secure_aggregation else 0,
             quorum=settings.least_in_sum if settings.secure_aggregation else settings.quorum,
             round_seconds=settings.round_seconds,
-            **self.study,
+            **self._study,
         )
 
     def join(self, name: str, stream: Stream, join: pb.Join) -> Connection:

@@ -23,8 +23,10 @@ from localsgd_common.invite import NAME_KEY
 from localsgd_common.nocode.merge import merge
 from localsgd_common.nocode.schema import Summary
 from localsgd_common.settings import Settings
+from localsgd_protos.training_pb2 import Welcome
 from localsgd_server.nocode import schema_service
 from localsgd_server.nocode.fit import find_conflicts
+from localsgd_server.nocode.study import Study
 from localsgd_server.storage.history import History
 
 AGES = list(np.linspace(20, 60, 40))
@@ -62,12 +64,15 @@ class Coordinator:
 
         server = grpc.aio.server()
         try:
-            self.service = schema_service.add_schema_service(
-                server, settings, self._history, identify, lambda *event: self.events.append(event)
-            )
+            study = Study(settings, self._history)
         except SettingsError as error:
             started.put(error)
             return
+        run = schema_service.Run(lambda: Welcome(**study.terms), lambda *_: None)
+        self.service = schema_service.SchemaService(
+            study, self._history, identify, lambda *event: self.events.append(event), run
+        )
+        schema_service.add_schema_service(server, self.service)
         self.address = f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
         self._loop, self._stop = asyncio.get_running_loop(), asyncio.Event()
         await server.start()
