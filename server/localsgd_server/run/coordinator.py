@@ -18,7 +18,6 @@ from localsgd_server.learning.health import BlownUpError
 from localsgd_server.learning.learner import CustomParts, Learner
 from localsgd_server.learning.updates import Turnout, Update
 from localsgd_server.run import requests, starting
-from localsgd_server.run.account import give_account
 from localsgd_server.run.phases import TASKS, Advance, Ask, Close, Fail, Open, Phase, Screen, Sum
 from localsgd_server.run.results import Results
 from localsgd_server.run.round import RoundMachine
@@ -271,7 +270,10 @@ class Coordinator:
             return
         await self._take_evaluations(phase)
         if phase is Phase.FINAL_EVALUATION:
-            await self._finish(turnout.counted)
+            assert self.learner is not None
+            trained, model = self.learner.memory.counted.keys(), self.model()
+            end = await self.results.finish(model, self.committed, trained, turnout.counted)
+            self.sessions.end(end)
         elif phase is Phase.TRAINING and not self.folder.progress.ending:
             await self._commit(turnout)
         else:
@@ -340,7 +342,7 @@ class Coordinator:
         if self._after_round and await self._after_round(self, record):
             await self._record(called_back=record.round, flush=False)
 
-    # Evaluation and the end
+    # Evaluation
 
     async def score(self, evaluation: Evaluation) -> None:
         """Record an evaluation of the committed model, keep the model if it is best, maybe stop."""
@@ -370,35 +372,6 @@ class Coordinator:
 
     def _ending(self, reason: str) -> Ending:
         return Ending(reason=reason, round=self.committed, rounds=self.settings.rounds)
-
-    async def _finish(self, confirmed: list[str]) -> None:
-        assert self.learner is not None
-        ending, roster, results = self.folder.progress.ending, self.machine.roster, self.results
-        if ending is None or not ending.delivered:
-            trained = self.learner.memory.counted.keys()
-            all_asked = self.committed and not self.settings.clients_per_round
-            untrained = roster.sites.keys() - trained if all_asked else ()
-            account = give_account(roster, self.committed, untrained, confirmed)
-            roster.confirm(set(confirmed).difference(account.absent))
-            done = f"trained for {self.committed} rounds" if self.committed else "only evaluated"
-            reason = ending.reason if ending else done
-            reason = await results.explain(reason, account, roster.attendance)
-            ending = self._ending(reason)
-            ending.delivered, ending.absent = True, account.absent
-            ending.incomplete = bool(account.remarks)
-        is_news = not self.folder.progress.delivered
-        if is_news or not (self.folder.directory / models.FINAL_MODEL).exists():
-            await results.write_model(
-                models.FINAL_MODEL, self.model(), self.committed, ending.absent, ending.reason
-            )
-        if is_news:
-            await self._record(ending=ending, pause=None)
-            message = f"finished: {ending.reason}"
-            self.recorder.note("finished", None, message, warn=ending.incomplete)
-        best_round = results.scoreboard.best_round
-        self.sessions.end(
-            pb.End(reason=ending.reason, incomplete=ending.incomplete, best_round=best_round)
-        )
 
     async def _record(self, **changes: Any) -> None:
         await self.recorder.persist("the history", partial(self.folder.record, **changes))

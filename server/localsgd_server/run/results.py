@@ -9,14 +9,14 @@ from localsgd_common.status import Evaluation
 from localsgd_common.text import some
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.summed import Summed
-from localsgd_server.run.account import Account
+from localsgd_server.run.account import Account, give_account
 from localsgd_server.run.evaluation import Scoreboard
 from localsgd_server.run.inquiry import Inquiry
-from localsgd_server.run.roster import Attendance, Roster
+from localsgd_server.run.roster import Roster
 from localsgd_server.run.totals import add_up, stored_totals, take_in
 from localsgd_server.storage import models
 from localsgd_server.storage.figures import Figures
-from localsgd_server.storage.folder import RunFolder
+from localsgd_server.storage.folder import Ending, RunFolder
 from localsgd_server.storage.recorder import Recorder
 
 
@@ -123,9 +123,39 @@ class Results:
         write = partial(models.write_model, self._folder.directory / name, model, provenance)
         await self._recorder.persist(name, write, in_thread=True)
 
-    async def explain(self, reason: str, account: Account, attendance: Attendance) -> str:
+    async def finish(
+        self, model: models.ModelBytes, round: int, trained: Collection[str], confirmed: list[str]
+    ) -> pb.End:
+        """Write the final model, which the `confirmed` sites hold. Return what to tell them all."""
+        folder = self._folder
+        ending, is_news = folder.progress.ending, not folder.progress.delivered
+        if ending is None or is_news:
+            ending = await self._ending(round, trained, confirmed)
+        if is_news or not (folder.directory / models.FINAL_MODEL).exists():
+            await self.write_model(models.FINAL_MODEL, model, round, ending.absent, ending.reason)
+        if is_news:
+            record = partial(folder.record, ending=ending, pause=None)
+            await self._recorder.persist("the history", record)
+            message = f"finished: {ending.reason}"
+            self._recorder.note("finished", None, message, warn=ending.incomplete)
+        best_round = self.scoreboard.best_round
+        return pb.End(reason=ending.reason, incomplete=ending.incomplete, best_round=best_round)
+
+    async def _ending(self, round: int, trained: Collection[str], confirmed: list[str]) -> Ending:
+        roster, settings, stop = self._roster, self._folder.settings, self._folder.progress.ending
+        all_asked = round and not settings.clients_per_round
+        untrained = roster.sites.keys() - trained if all_asked else ()
+        account = give_account(roster, round, untrained, confirmed)
+        roster.confirm(set(confirmed).difference(account.absent))
+        done = f"trained for {round} rounds" if round else "only evaluated"
+        reason = await self._explain(stop.reason if stop else done, account)
+        ending = Ending(reason=reason, round=round, rounds=settings.rounds, delivered=True)
+        ending.absent, ending.incomplete = account.absent, bool(account.remarks)
+        return ending
+
+    async def _explain(self, reason: str, account: Account) -> str:
         """Return the whole reason for the ending, and keep the last model that had every site."""
-        remarks, folder = list(account.remarks), self._folder
+        remarks, folder, attendance = list(account.remarks), self._folder, self._roster.attendance
         round, newer = attendance.fullest_round, attendance.newer
         is_kept = 0 < round < folder.history.last_round() and round in folder.checkpoints.rounds()
         if is_kept and not newer.issuperset(account.absent):
