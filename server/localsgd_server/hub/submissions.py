@@ -22,7 +22,13 @@ from localsgd_common.settings.fields import NetworkSettings, Settings
 from localsgd_common.settings.sources import check_names, parse_fields
 from localsgd_server.federation.access_folder import AccessFolder
 from localsgd_server.hub import resuming
-from localsgd_server.storage.given import FILES, ROUND_LENGTHS, check_given, complete
+from localsgd_server.storage.given import (
+    FILES,
+    ROUND_LENGTHS,
+    check_given,
+    check_steps_can_change,
+    complete,
+)
 from localsgd_server.storage.queue import Queue, run_folder
 
 # A standing site whose command has crashed starts it again, and says so when it gives up.
@@ -126,8 +132,8 @@ def _check_swept(
         raise SettingsError(f"`{key}` is no setting; a value of `config` is `config.{key}`")
     if "." in name and isinstance(config.get(table := name.partition(".")[0]), dict):
         raise SettingsError(f"a sweep cannot reach into a table; give it all of `config.{table}`")
-    if key == "local_steps" and (other := sorted(filter(given.get, ROUND_LENGTHS - {key}))):
-        raise SettingsError(f"`local_steps` has no effect while `{other[0]}` sets H")
+    if key == "local_steps":
+        check_steps_can_change(given)
     if not values:
         raise SettingsError(f"the sweep has no values for `{key}`")
     [(value, count)] = Counter(map(repr, values)).most_common(1)

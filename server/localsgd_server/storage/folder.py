@@ -16,7 +16,13 @@ from localsgd_common.settings.fields import Lifetime, lifetime
 from localsgd_common.settings.sources import parse_fields
 from localsgd_server.storage import models
 from localsgd_server.storage.checkpoints import Checkpoints
-from localsgd_server.storage.given import DECIDE_THE_STOP, ROUND_LENGTHS, check_given, complete
+from localsgd_server.storage.given import (
+    DECIDE_THE_STOP,
+    ROUND_LENGTHS,
+    check_given,
+    check_steps_can_change,
+    complete,
+)
 from localsgd_server.storage.history import History
 from localsgd_server.storage.lock import lock_folder
 from localsgd_server.storage.queue import is_hub
@@ -130,9 +136,8 @@ class RunFolder:
     def change(self, changes: Mapping[str, Any], under_way: int) -> None:
         """Change settings during round `under_way`. Names in `config` are merged into it."""
         now, changes = self.settings, dict(changes)
-        if "local_steps" in changes and (now.round_seconds or now.local_epochs):
-            other = "round_seconds" if now.round_seconds else "local_epochs"
-            raise SettingsError(f"`local_steps` has no effect while `{other}` sets H")
+        if "local_steps" in changes:
+            check_steps_can_change(dict(now))
         if "config" in changes:
             changes["config"] = now.config | changes["config"]
         settings = parse_settings(now.model_dump() | changes)

@@ -19,6 +19,12 @@ def complete(given: Mapping[str, Any]) -> Settings:
     return parse_settings(nocode_defaults(given) | dict(given))
 
 
+def check_steps_can_change(settings: Mapping[str, Any]) -> None:
+    for other in ("round_seconds", "local_epochs"):
+        if settings.get(other):
+            raise SettingsError(f"`local_steps` has no effect while `{other}` sets H")
+
+
 def check_given(settings: Settings, given: Collection[str], custom: Collection[str] = ()) -> None:
     """Refuse what would be accepted and then have no effect, or a wrong one."""
     check_compatible(settings, custom)
