@@ -21,10 +21,11 @@ from localsgd_protos import training_pb2 as pb
 from localsgd_protos.standby_pb2 import SiteState
 from localsgd_server.federation.federation import NO_SUCH_RUN, Federation
 from localsgd_server.federation.hosted import HostedRun, Placement, open_run
-from localsgd_server.hub import resuming, submissions
+from localsgd_server.hub import submissions
 from localsgd_server.hub.outlook import dead_end, gaps
 from localsgd_server.run.phases import Phase
 from localsgd_server.run.status import LiveRun
+from localsgd_server.storage import resuming
 from localsgd_server.storage.given import FILES
 from localsgd_server.storage.lock import lock_folder
 from localsgd_server.storage.queue import Queue, run_folder

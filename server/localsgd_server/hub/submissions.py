@@ -21,7 +21,7 @@ from localsgd_common.limits import MAX_SWEEP_RUNS, PLAIN_NAME, PLAIN_NAME_RULE
 from localsgd_common.settings.fields import NetworkSettings, Settings
 from localsgd_common.settings.sources import check_names, parse_fields
 from localsgd_server.federation.access_folder import AccessFolder
-from localsgd_server.hub import resuming
+from localsgd_server.storage import resuming
 from localsgd_server.storage.given import (
     FILES,
     ROUND_LENGTHS,

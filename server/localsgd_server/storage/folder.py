@@ -17,7 +17,6 @@ from localsgd_common.settings.sources import parse_fields
 from localsgd_server.storage import models
 from localsgd_server.storage.checkpoints import Checkpoints
 from localsgd_server.storage.given import (
-    DECIDE_THE_STOP,
     ROUND_LENGTHS,
     check_given,
     check_steps_can_change,
@@ -26,6 +25,7 @@ from localsgd_server.storage.given import (
 from localsgd_server.storage.history import History
 from localsgd_server.storage.lock import lock_folder
 from localsgd_server.storage.queue import is_hub
+from localsgd_server.storage.resuming import document, has_started, is_extended, is_fixed
 
 
 class Ending(BaseModel):
@@ -92,8 +92,8 @@ class RunFolder:
             stack.callback(lock.release)
             self.history = stack.enter_context(closing(History(directory, create=True)))
             self.checkpoints = stack.enter_context(closing(Checkpoints(directory)))
-            self.run_id: str = self._read("run_id") or run_id or secrets.token_hex(8)
-            stored = {name: self._read(name) for name in Progress.model_fields}
+            self.run_id: str = document(self.history, "run_id") or run_id or secrets.token_hex(8)
+            stored = {name: document(self.history, name) for name in Progress.model_fields}
             self.progress = Progress(**{k: v for k, v in stored.items() if v is not None})
             self._discard_later_rounds()
             self._custom = custom
@@ -111,10 +111,9 @@ class RunFolder:
         self._require_same_parts()
         ending, pause, done = self.progress.ending, self.progress.pause, self.history.last_round()
         if ending and self.history.document("layout"):
-            longer = self.settings.rounds != ending.rounds or DECIDE_THE_STOP & set(self.changed)
-            if not (longer and self.settings.rounds > done):
+            if not is_extended(self.changed, self.settings.rounds, ending.rounds, done):
                 own = {k: v for k, v in self.settings if lifetime(k) is Lifetime.PER_START}
-                self.settings = parse_settings(self._read("settings") | own)
+                self.settings = parse_settings(document(self.history, "settings") | own)
                 return False
             self.reopen(done, extended_after=done, pause=None)
         elif ending:
@@ -178,7 +177,7 @@ class RunFolder:
 
     def _require_same_parts(self) -> None:
         """The folder cannot hold a user's own functions, only which of them the run began with."""
-        stored = self._read("custom_parts") if self.history.document("layout") else None
+        stored = document(self.history, "custom_parts") if self.history.document("layout") else None
         for part, own in (stored or {}).items():
             if own != (part in self._custom):
                 raise SettingsError(
@@ -186,29 +185,23 @@ class RunFolder:
                     f"own `{part}` function; resume it the same way"
                 )
 
-    def _read(self, name: str) -> Any:
-        return json.loads(self.history.document(name) or "null")
-
     def _merge(self, given: Mapping[str, Any]) -> Settings:
         """Keep what the run had, except where this command differs from the last one."""
-        started = self.history.document("layout") or self.history.document("model_card")
-        if not started or self._read("settings") is None:
+        if not has_started(self.history) or document(self.history, "settings") is None:
             settings = complete(given)
             self._given = settings.model_dump(mode="json", include=set(given))
             return settings
-        stored = parse_fields(self._read("settings")).model_dump(mode="json")
+        stored = parse_fields(document(self.history, "settings")).model_dump(mode="json")
         kept = {k: v for k, v in stored.items() if lifetime(k) is not Lifetime.PER_START}
         asked = parse_fields(given).model_dump(mode="json", include=set(given))
-        fixed = {Lifetime.FIXED}
-        if (self.directory / models.BEST_MODEL).exists():
-            fixed.add(Lifetime.FIXED_BY_BEST)
+        has_best = (self.directory / models.BEST_MODEL).exists()
         for key, value in asked.items():
-            if lifetime(key) in fixed and value != stored[key]:
+            if is_fixed(key, has_best) and value != stored[key]:
                 raise SettingsError(
                     f"`{key}` is {stored[key]!r} in {self.directory}, and cannot change to "
                     f"{value!r} during a run; use a new folder"
                 )
-        earlier = self._read("given") or {}
+        earlier = document(self.history, "given") or {}
         self._given = earlier | asked
         changed = _differences(asked, {k: v for k, v in earlier.items() if k in kept})
         if "config" in changed:
