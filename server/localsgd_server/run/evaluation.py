@@ -6,7 +6,7 @@ One that covers more sites than the best so far starts the competition afresh.
 """
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from localsgd_common.settings import Settings
@@ -108,8 +108,7 @@ class Scoreboard:
         given = [
             r.evaluation_examples or n for r, n in zip(reports.values(), examples, strict=True)
         ]
-        # A count that would make the mean one site's own score is taken for a mistake.
-        return examples if max(given) > self._settings.max_weight * sum(given) else given
+        return examples if distrusts_counts(given, self._settings) else given
 
     def _merged(self, new: Evaluation) -> Evaluation:
         """Add what is known of the same round: central and sites' metrics come apart."""
@@ -202,3 +201,8 @@ class Scoreboard:
 
     def _sign(self, metric: str) -> int:
         return metric_sign(metric, self._settings.metric_mode if metric == self.metric else None)
+
+
+def distrusts_counts(counts: Collection[int], settings: Settings) -> bool:
+    """An `evaluation_examples` that would make the mean one site's score is taken for a mistake."""
+    return max(counts, default=0) > settings.max_weight * sum(counts)

@@ -35,6 +35,7 @@ from localsgd_server.learning.health import BlownUpError
 from localsgd_server.learning.learner import Learner
 from localsgd_server.learning.summed import Sealed, Summed, stand_ins
 from localsgd_server.learning.updates import Payload
+from localsgd_server.run.evaluation import distrusts_counts
 from localsgd_server.run.phases import Phase
 
 # The scale was made for the whole cohort. Without this much of its weight, too few bits are used.
@@ -178,7 +179,7 @@ class Summation:
             normalise=bool(self.fixed_point) and self._learner.algorithm.normalise,
             evaluate=self._evaluate,
             sums=self._sums,
-            distrust_counts=max(counts, default=0) > settings.max_weight * sum(counts),
+            distrust_counts=distrusts_counts(counts, settings),
         )
         self.terms, message = Terms(cohort), spb.SumRequest(share=cohort)
         size = scalars.sizes_bytes(len(self.fixed_point.parts) if self.fixed_point else 0)
