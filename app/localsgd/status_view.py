@@ -13,6 +13,7 @@ from rich.text import Text
 from localsgd import wording
 from localsgd.wording import duration, number, printable
 from localsgd_common.status import ClientStatus, Status
+from localsgd_common.text import some
 
 TRANSFER_BARS = 6
 CLIENT_ROWS = 20
@@ -91,7 +92,7 @@ def _facts(status: Status) -> dict[str, str | None]:
     progress = [f"{status.round} of {status.rounds}", pace, wording.time_left(status)]
     steps = f"{status.local_steps} local steps" if status.local_steps else "local steps"
     facts = {
-        "ended without": wording.listing(wording.finished_without(status)),
+        "ended without": wording.printable(some(wording.finished_without(status))),
         "round": ", ".join(part for part in progress if part),
         "algorithm": f"{status.algorithm}, {steps}{ROUND_LENGTHS[status.round_length]}",
         "privacy": "secure aggregation" if status.secure_aggregation else None,

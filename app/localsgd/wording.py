@@ -2,13 +2,12 @@
 
 import math
 import time
-from collections.abc import Sequence
 
 from localsgd_common.status import ABSENT_STATES, Status
 from localsgd_common.text import printable as printable
+from localsgd_common.text import some
 
 METRICS_IN_A_LINE = 4
-NAMES_IN_A_LINE = 5
 
 
 def number(value: float | None) -> str:
@@ -29,11 +28,6 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
-def listing(names: Sequence[str]) -> str:
-    rest = " and others" if len(names) > NAMES_IN_A_LINE else ""
-    return printable(", ".join(names[:NAMES_IN_A_LINE]) + rest)
-
-
 def share_of_sites(sites: int, of: int) -> str:
     """What follows an overall figure: nothing, unless the figure lacks a site."""
     return f" ({sites} of {of} sites)" if sites < of else ""
@@ -47,9 +41,7 @@ def metrics_text(status: Status, most: int | None = None) -> str:
         if coverage := status.coverage.get(name):
             figures[-1] += share_of_sites(coverage.sites, coverage.of)
             absent.update(coverage.absent)
-    return printable(", ".join(figures)) + (
-        f"; without {listing(sorted(absent))}" if absent else ""
-    )
+    return printable(", ".join(figures) + (f"; without {some(absent)}" if absent else ""))
 
 
 def finished_without(status: Status) -> list[str]:
