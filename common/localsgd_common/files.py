@@ -24,6 +24,13 @@ def default_state_folder() -> Path:
     return platformdirs.user_state_path("localsgd", appauthor=False)
 
 
+def make_private_folder(path: Path) -> None:
+    """Make a folder, and any above it that are missing, so that only their owner can enter."""
+    if not path.parent.exists() and path.parent != path:
+        make_private_folder(path.parent)
+    path.mkdir(mode=0o700, exist_ok=True)
+
+
 def file_name(site: str, ending: str) -> str:
     """Return a site's file's name. Quoting can make 27 letters too long for a file system."""
     stem, ending = quote(site, safe=""), quote(ending, safe="")

@@ -67,3 +67,10 @@ def test_on_windows_a_rename_waits_a_while_for_a_reader(tmp_path, monkeypatch):
     with pytest.raises(PermissionError):
         files.write_private(path, b"second")
     assert path.read_bytes() == b"first"
+
+
+def test_a_state_folder_is_private_whichever_of_its_parts_is_made_first(tmp_path):
+    before = tmp_path.stat().st_mode
+    files.make_private_folder(tmp_path / "state" / "privacy")
+    assert {path.stat().st_mode & 0o777 for path in tmp_path.rglob("*")} == {0o700}
+    assert tmp_path.stat().st_mode == before

@@ -17,7 +17,7 @@ from localsgd_client.nocode.summary import ColumnChoices
 from localsgd_client.privacy.ledger import FOLDER, Ledger
 from localsgd_client.privacy.terms import Privacy
 from localsgd_common.errors import DataError, SettingsError, StorageError
-from localsgd_common.files import default_state_folder, write_private
+from localsgd_common.files import default_state_folder, make_private_folder, write_private
 
 _log = logging.getLogger("localsgd")
 
@@ -33,7 +33,7 @@ class Notes:
         text, kept = text if replace else self.find(key) or text, False
         for path in self._paths(key):
             with contextlib.suppress(OSError):  # A container's home may be read-only.
-                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                make_private_folder(path.parent)
                 write_private(path, text.encode())
                 kept = True
         if not kept:

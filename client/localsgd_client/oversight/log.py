@@ -11,7 +11,7 @@ from typing import Any
 from localsgd_client.oversight.turn import current_turn, digest_of
 from localsgd_client.policy import PolicyError
 from localsgd_common.errors import Error, ModelError, NetworkError, RunFailedError, StorageError
-from localsgd_common.files import default_state_folder, file_name, flush_file
+from localsgd_common.files import default_state_folder, file_name, flush_file, make_private_folder
 
 FORMAT_VERSION = 1
 Entry = dict[str, Any]
@@ -43,7 +43,7 @@ class RunLog:
         time = datetime.now(UTC).isoformat(timespec="seconds")
         line = json.dumps({"format": FORMAT_VERSION, "time": time, "event": event, **fields})
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(self.path.parent)
             with self.path.open("a+b") as file:
                 if file.tell():  # A full disk or a power cut may have left half a line.
                     file.seek(-1, os.SEEK_END)

@@ -18,7 +18,7 @@ from pydantic import BaseModel, Field
 
 from localsgd_client.oversight.turn import current_turn
 from localsgd_common.errors import PrivacyError, StorageError
-from localsgd_common.files import flush_folder, write_private
+from localsgd_common.files import flush_folder, make_private_folder, write_private
 
 FORMAT_VERSION = 1
 FOLDER = "privacy"
@@ -142,7 +142,7 @@ class Ledger:
 
     def _lock(self, folder: Path) -> None:
         if not folder.is_dir():
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(folder)
             flush_folder(folder.parent)
         path = self._path_in(folder)
         try:

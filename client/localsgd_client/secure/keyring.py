@@ -11,7 +11,12 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from localsgd_common.errors import StorageError
-from localsgd_common.files import default_state_folder, file_name, write_private
+from localsgd_common.files import (
+    default_state_folder,
+    file_name,
+    make_private_folder,
+    write_private,
+)
 from localsgd_common.secure.masks import digest
 
 FORMAT_VERSION = 1
@@ -85,7 +90,7 @@ class FolderStore:
     def _write(self, name: str, content: bytes, *, keep: bool) -> None:
         path = self._folders[0] / name
         try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(path.parent)
             if not keep:
                 return write_private(path, content)
             with filelock.FileLock(path.with_name(f"{name}.lock")):

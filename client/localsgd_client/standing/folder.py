@@ -14,7 +14,7 @@ from localsgd_client.connection.endpoint import Endpoint
 from localsgd_client.oversight.log import RunLog, site_folder
 from localsgd_client.oversight.turn import digest_of
 from localsgd_common.errors import StorageError
-from localsgd_common.files import default_state_folder, write_private
+from localsgd_common.files import default_state_folder, make_private_folder, write_private
 
 FORMAT_VERSION = 1
 KEPT_UNFINISHED = 5
@@ -65,8 +65,7 @@ class SiteFolder:
         """Be the site's one agent."""
         lock = filelock.FileLock(self.path / "agent.lock", timeout=1)
         try:
-            for folder in self.state_dir, self.path:
-                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(self.path)
             lock.acquire()
         except filelock.Timeout:
             raise StorageError(f"another `localsgd site` is running for {self._name}") from None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from localsgd_common.errors import StorageError
-from localsgd_common.files import default_state_folder, file_name, replacing
+from localsgd_common.files import default_state_folder, file_name, make_private_folder, replacing
 
 FORMAT_VERSION = 2
 
@@ -24,7 +24,7 @@ class StateFile:
 
     def make_folder(self) -> None:
         try:
-            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(self.path.parent)
         except OSError as error:
             raise StorageError(
                 f"cannot keep state in {self.path.parent}: {error.strerror}; give another "
