@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from localsgd_protos import training_pb2 as localsgd__protos_dot_training__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1clocalsgd_protos/schema.proto\x12\x12localsgd.schema.v1\x1a\x1elocalsgd_protos/training.proto\"!\n\rTargetRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\"n\n\x0bTargetReply\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x10\n\x08protocol\x18\x02 \x01(\r\x12\x17\n\x0f\x64ictionary_json\x18\x03 \x01(\t\x12\x1e\n\x03run\x18K \x01(\x0b\x32\x11.localsgd.WelcomeJ\x04\x08\x04\x10\x05\"8\n\x0eSummaryRequest\x12\x14\n\x0csummary_json\x18\x01 \x01(\t\x12\x10\n\x08protocol\x18\x02 \x01(\r\"u\n\x07Verdict\x12\x18\n\x0ewaiting_reason\x18\x01 \x01(\tH\x00\x12\x11\n\x07refusal\x18\x02 \x01(\tH\x00\x12\x32\n\tagreement\x18\x03 \x01(\x0b\x32\x1d.localsgd.schema.v1.AgreementH\x00\x42\t\n\x07outcome\"E\n\tAgreement\x12\x11\n\tcard_json\x18\x01 \x01(\t\x12\x13\n\x0brecipe_json\x18\x02 \x01(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t2\xa3\x01\n\x06Schema\x12M\n\x07GetPlan\x12!.localsgd.schema.v1.TargetRequest\x1a\x1f.localsgd.schema.v1.TargetReply\x12J\n\x05\x41gree\x12\".localsgd.schema.v1.SummaryRequest\x1a\x1b.localsgd.schema.v1.Verdict0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1clocalsgd_protos/schema.proto\x12\x12localsgd.schema.v1\x1a\x1elocalsgd_protos/training.proto\"!\n\rTargetRequest\x12\x10\n\x08protocol\x18\x01 \x01(\r\"n\n\x0bTargetReply\x12\x0e\n\x06target\x18\x01 \x01(\t\x12\x10\n\x08protocol\x18\x02 \x01(\r\x12\x17\n\x0f\x64ictionary_json\x18\x03 \x01(\t\x12\x1e\n\x03run\x18K \x01(\x0b\x32\x11.localsgd.WelcomeJ\x04\x08\x04\x10\x05\"8\n\x0eSummaryRequest\x12\x14\n\x0csummary_json\x18\x01 \x01(\t\x12\x10\n\x08protocol\x18\x02 \x01(\r\"u\n\x07Verdict\x12\x18\n\x0ewaiting_reason\x18\x01 \x01(\tH\x00\x12\x11\n\x07refusal\x18\x02 \x01(\tH\x00\x12\x32\n\tagreement\x18\x03 \x01(\x0b\x32\x1d.localsgd.schema.v1.AgreementH\x00\x42\t\n\x07outcome\"Z\n\tAgreement\x12\x11\n\tcard_json\x18\x01 \x01(\t\x12\x13\n\x0brecipe_json\x18\x02 \x01(\t\x12\x10\n\x08warnings\x18\x03 \x03(\t\x12\x13\n\x0bunprotected\x18\x04 \x01(\x08\x32\xa3\x01\n\x06Schema\x12M\n\x07GetPlan\x12!.localsgd.schema.v1.TargetRequest\x1a\x1f.localsgd.schema.v1.TargetReply\x12J\n\x05\x41gree\x12\".localsgd.schema.v1.SummaryRequest\x1a\x1b.localsgd.schema.v1.Verdict0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,7 +41,7 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_VERDICT']._serialized_start=289
   _globals['_VERDICT']._serialized_end=406
   _globals['_AGREEMENT']._serialized_start=408
-  _globals['_AGREEMENT']._serialized_end=477
-  _globals['_SCHEMA']._serialized_start=480
-  _globals['_SCHEMA']._serialized_end=643
+  _globals['_AGREEMENT']._serialized_end=498
+  _globals['_SCHEMA']._serialized_start=501
+  _globals['_SCHEMA']._serialized_end=664
 # @@protoc_insertion_point(module_scope)

@@ -43,11 +43,13 @@ class Verdict(_message.Message):
     def __init__(self, waiting_reason: _Optional[str] = ..., refusal: _Optional[str] = ..., agreement: _Optional[_Union[Agreement, _Mapping]] = ...) -> None: ...
 
 class Agreement(_message.Message):
-    __slots__ = ("card_json", "recipe_json", "warnings")
+    __slots__ = ("card_json", "recipe_json", "warnings", "unprotected")
     CARD_JSON_FIELD_NUMBER: _ClassVar[int]
     RECIPE_JSON_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    UNPROTECTED_FIELD_NUMBER: _ClassVar[int]
     card_json: str
     recipe_json: str
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, card_json: _Optional[str] = ..., recipe_json: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
+    unprotected: bool
+    def __init__(self, card_json: _Optional[str] = ..., recipe_json: _Optional[str] = ..., warnings: _Optional[_Iterable[str]] = ..., unprotected: bool = ...) -> None: ...

@@ -79,8 +79,11 @@ class Negotiation:
         self._overseer.check_run(reply.run)
         return reply
 
-    def agree(self, summary: Summary) -> tuple[ModelCard, Recipe]:
-        """Send the summary and wait for the other sites."""
+    def agree(self, summary: Summary) -> tuple[ModelCard, Recipe, bool]:
+        """Send the summary and wait for the other sites.
+
+        The flag says that the model may already hold this site's data without privacy.
+        """
         offer = SummaryRequest(summary_json=summary_text(summary), protocol=PROTOCOL_VERSION)
         if offer.ByteSize() > MAX_MESSAGE_BYTES // 2:
             raise DataError(
@@ -110,7 +113,8 @@ class Negotiation:
             _log.warning("%s", warning)
         try:
             card = ModelCard.model_validate_json(verdict.agreement.card_json)
-            return card, Recipe.model_validate_json(verdict.agreement.recipe_json)
+            recipe = Recipe.model_validate_json(verdict.agreement.recipe_json)
+            return card, recipe, verdict.agreement.unprotected
         except ValidationError:
             raise ProtocolError("the coordinator runs another version of localsgd") from None
 

@@ -70,7 +70,7 @@ def take_part(
     if privacy:
         count = noisy_count(privacy, site.training.headcount, state_dir)
         summary = summary.model_copy(update={"rows": count})
-    card, recipe = negotiation.agree(summary)
+    card, recipe, unprotected = negotiation.agree(summary)
     if (card.dictionary and card.dictionary.columns) != (
         site.dictionary and site.dictionary.columns
     ):
@@ -127,7 +127,9 @@ def take_part(
                 beside.step_beside(run.round, run.rounds)
             run.log(loss=trainer.step(batch, run.round / run.rounds))
     shared = Predictor(_own_copy(site, card), trainer.model, site.habits)
-    if privacy:
+    if privacy and unprotected:
+        _log.warning("the model states no ε, as it may hold this site's data without privacy")
+    elif privacy:
         spent = {"epsilon": run.epsilon, "delta": privacy.delta}
         shared = replace(shared, privacy={negotiation.endpoint.name: spent})
     # That copy is for sharing, and this site's codes and units would misread another's file.

@@ -126,7 +126,8 @@ class HostedRun(RunDriver):
         training = TrainingService(coordinator.sessions, admission)
         training.add_to(self)
         if self._study:
-            run = Run(coordinator.sessions.welcome, coordinator.machine.excuse)
+            machine = coordinator.machine
+            run = Run(coordinator.sessions.welcome, machine.excuse, machine.roster.is_unprotected)
             with _opening(folder.directory):
                 schema = SchemaService(self._study, folder.history, identify, self.note, run)
             add_schema_service(self, schema)

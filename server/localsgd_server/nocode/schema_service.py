@@ -49,6 +49,7 @@ class Run:
     welcome: Callable[[], Welcome]
     excuse: Callable[[int, Mapping[str, str]], None]
     """Says how many of `clients` round 1 need not wait for, and why each was refused."""
+    is_unprotected: Callable[[str], bool]
 
 
 @dataclass
@@ -220,6 +221,7 @@ class SchemaService:
             card_json=card.model_dump_json(exclude_none=True),
             recipe_json=choose_recipe(card, self._settings).model_dump_json(),
             warnings=warnings,
+            unprotected=self._run.is_unprotected(name),
         )
         return Verdict(agreement=agreement)
 

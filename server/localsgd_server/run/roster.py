@@ -78,6 +78,8 @@ class Attendance(BaseModel):
     """The sites that it has learnt of since."""
     privacy: dict[str, dict[str, float]] = {}
     """Each site's `epsilon` and `delta`. Empty for good once it has joined without privacy."""
+    began_openly: bool = False
+    """The first model may hold any site's data without privacy."""
 
     @property
     def complete_round(self) -> int:
@@ -123,6 +125,14 @@ class Roster:
         elif not self.attendance.rounds:  # Scores need a later one only once it has trained.
             self.attendance.evaluators.add(name)
 
+    def begin_from(self, unprotected: list[str] | None) -> None:
+        """Note whose data the first model holds without privacy. None means that anyone's may."""
+        self.attendance.began_openly = unprotected is None
+        self.attendance.privacy |= {name: {} for name in unprotected or ()}
+
+    def is_unprotected(self, name: str) -> bool:
+        return self.attendance.began_openly or self.attendance.privacy.get(name) == {}
+
     def note_spending(self, name: str, message: pb.Join | pb.Report) -> None:
         """Take in what a site says of its privacy. Old messages come again, so ε never falls."""
         spent = message.spent
@@ -134,7 +144,9 @@ class Roster:
 
     def _raise_spending(self, name: str, epsilon: float, delta: float) -> None:
         known = self.attendance.privacy.get(name)
-        if known is None or (known and (known["delta"] != delta or known["epsilon"] < epsilon)):
+        if self.is_unprotected(name):
+            self.attendance.privacy[name] = {}
+        elif known is None or known["delta"] != delta or known["epsilon"] < epsilon:
             self.attendance.privacy[name] = {"epsilon": epsilon, "delta": delta}
 
     def lose(self, name: str, now: float) -> None:

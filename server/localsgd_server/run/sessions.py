@@ -136,6 +136,8 @@ class Sessions:
         site, request = machine.roster.sites.get(name), self._answers.request
         if site is None or site.presence in ("lost", "left"):
             self._recorder.note("joined", name, f"joined with {join.examples:,} examples")
+        if site is None and join.spent.delta and machine.roster.is_unprotected(name):
+            self._recorder.note("control", name, "has no ε, as `init` was trained without privacy")
         behind = join.stepping and request is not None and join.ticket != request.ticket
         machine.join(name, time.monotonic(), instance=stream.instance, behind=behind)
         machine.roster.describe(

@@ -46,12 +46,6 @@ async def begin(
     # The first optimizer that a process makes takes seconds of imports.
     learner = await asyncio.to_thread(Learner, folder.settings, framings, published, parts)
     names = roster.expected()
-    if init := folder.settings.init:
-        privacy = roster.attendance.privacy
-        for name in models.unprotected(init, roster.sites):
-            if privacy.get(name):
-                recorder.note("control", name, "has no ε, as `init` was trained without privacy")
-            privacy[name] = {}
     learner.begin(
         {name: roster.sites[name].examples for name in names}, sessions.plain_rates(names)
     )
@@ -87,6 +81,8 @@ def resume(
         if recorded:
             raise StorageError(f"every checkpoint in {checkpoints.folder} is damaged")
         checkpoints.discard_after(-1)  # The write of the first model may have been cut.
+        if init := folder.settings.init:
+            roster.begin_from(models.unprotected(init))
         return None
     round, state = latest
     if layout.frozen_bytes:

@@ -222,13 +222,14 @@ def adopt_card(history: History, init: Path | None) -> None:
                 history.put_document("model_card", card)
 
 
-def unprotected(init: Path, sites: Iterable[str]) -> list[str]:
-    """Return the sites whose data a model of ours may hold without privacy."""
+def unprotected(init: Path) -> list[str] | None:
+    """Return the sites whose data a model of ours holds without privacy. None if any site's may."""
     with safe_open(init, "pt") as file:
         metadata = file.metadata() or {}
-    if privacy := json.loads(metadata.get("localsgd.privacy", "{}")):
+    privacy = json.loads(metadata.get("localsgd.privacy", "{}"))
+    if privacy and "localsgd.format" in metadata:  # A site's own copy names no other site.
         return [name for name, spent in privacy.items() if not spent]
-    return list(sites) if "localsgd.format" in metadata else []  # It does not name its sites.
+    return None if any(key.startswith("localsgd.") for key in metadata) else []
 
 
 def initial_weights(path: Path, layout: Layout, private: Sequence[str]) -> Tensor:

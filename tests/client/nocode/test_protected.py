@@ -89,6 +89,19 @@ def test_secure_sums_and_budgets_mix_and_show_only_weights(tmp_path, received, m
     assert localsgd.load_model("b.safetensors").privacy is None
 
 
+@pytest.mark.parametrize("init", ["first/model.safetensors", "b.global.safetensors"])
+def test_no_file_states_an_epsilon_that_the_first_weights_lack(tmp_path, init):
+    run(tmp_path / "first", {"a": {"epsilon": 1.0}, "b": {}}, **QUICK)
+    sites = {"a": {"epsilon": 2.0}, "b": {"epsilon": 2.0}}
+    run(tmp_path / "second", sites, init=shutil.copy(init, "init.safetensors"), **QUICK)
+    central = localsgd.load_model(tmp_path / "second").privacy or {}
+    assert not central.get("b")
+    for name in ("b.safetensors", "b.global.safetensors"):
+        assert localsgd.load_model(name).privacy is None
+    if init.startswith("first"):  # Only the coordinator's file names every site.
+        assert localsgd.load_model("a.safetensors").privacy == {"a": pytest.approx(central["a"])}
+
+
 def test_a_policy_is_checked_before_anything_is_said(tmp_path, received):
     with ServerThread(tmp_path / "run", target="died") as server:
         with pytest.raises(AccessError, match="demands secure aggregation"):

@@ -68,7 +68,7 @@ class Coordinator:
         except SettingsError as error:
             started.put(error)
             return
-        run = schema_service.Run(lambda: Welcome(**study.terms), lambda *_: None)
+        run = schema_service.Run(lambda: Welcome(**study.terms), lambda *_: None, lambda _: False)
         self.service = schema_service.SchemaService(
             study, self._history, identify, lambda *event: self.events.append(event), run
         )
