@@ -34,6 +34,8 @@ HALF_ROWS = 64
 MAP_ROWS = 4
 # Within a round the running statistics follow the site's weights, at this pace.
 MOMENTUM = 0.1
+# A round moves the global statistics as far as its share of the sites, and at least this far.
+LEAST_PACE = 0.25
 # The largest ratio and offset, which keeps a site that is far from all others trainable.
 LIMIT = 5.0
 # A layer's mean squared offset. Up to the first it may be noise; from the second the site is apart.
@@ -95,14 +97,19 @@ class Alignment:
 
         The variance includes the site's distance from the global mean, so that it averages to that
         of the pooled data. For the `absent_share`, the site stands in with its guess at the global
-        values, or else these would follow whichever sites were sampled.
+        values, or else these would follow whichever sites were sampled. An error in that guess
+        would enter the next site's offset, and so go round for good, unless the pace damped it.
         """
         if not (weight := float(self._sums[2, 0])):
             return  # The layer has not trained.
         mean, variance = self.sent = self._sums[:2] + (1 - weight) * torch.stack(self._expected)
         pooled = torch.lerp(variance + self._gap**2, variance / self._spread, absent_share)
+        if absent_share and self._is_shared:
+            pace = max(LEAST_PACE, 1 - absent_share)
+            mean = self.started_from[0].lerp(mean - absent_share * self._gap, pace)
+            pooled = self.started_from[1].lerp(pooled, pace)
         with torch.inference_mode():  # A tensor made in this mode can be written only in it.
-            self.layer.running_mean.copy_(mean - absent_share * self._gap)
+            self.layer.running_mean.copy_(mean)
             self.layer.running_var.copy_((pooled - self.layer.eps).relu())
 
     def release(self) -> None:

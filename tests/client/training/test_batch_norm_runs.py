@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn import functional
 
 from harness import ServerThread, in_thread, results
-from localsgd.simulation import Problem, Simulation
+from localsgd.simulation import Problem, Simulation, simulate
 from support import federation
 from support.federation import Learner, assert_same, settings_for, take_part
 
@@ -70,3 +70,17 @@ def test_the_guard_keeps_a_late_site_whose_rows_lie_far_from_the_others():
     assert not run.result.left_out
     variance = torch.cat(parts).var(0)
     torch.testing.assert_close(run.result.model.running_var, variance, rtol=0.05, atol=0)
+
+
+def test_the_statistics_settle_when_one_site_trains_in_each_round():
+    dice = torch.Generator().manual_seed(0)
+    parts = [torch.randn(256, 2, generator=dice) + site - 2 for site in range(5)]
+    problem = Problem(
+        model=lambda: nn.BatchNorm1d(2),
+        loss=functional.mse_loss,
+        optimizer=lambda model: torch.optim.SGD(model.parameters(), 0.01),
+        clients=[(part, part) for part in parts],
+        evaluate=lambda model: {"off": model.running_mean.abs().max()},
+    )
+    result = simulate(problem, batch_norm="global", clients_per_round=1, local_steps=4, rounds=60)
+    assert max(point.metrics["off"] for point in result.points[20:]) < 0.5  # Sites lie 2 from it.
