@@ -20,6 +20,9 @@ FIRST_STRENGTH, WEAKEST, SMALLEST_GAP = 0.75, 0.5, 0.05
 # Drift under correction, as a share of the drift without it.
 FAILS_ABOVE, BLOWS_UP_ABOVE = 0.9, 3.0
 PATIENCE_ROUNDS, DOUBT_ROUNDS = 3, 10
+# Muon's or a sign's steps are as long whatever the gradient, so the correction cannot lower their
+# drift. It shows as a rise in the likeness instead, by this much.
+HELPS_ABOVE = 0.15
 # Replacing c_m outright each round overshoots, and the clients then swing from side to side.
 CONTROL_GAIN = 0.7
 MOMENTUM = 0.7
@@ -30,7 +33,11 @@ HIGHEST_DELAYED_RATE = 2.0
 # The first rate for unrelated sites, and for like ones, whose first step is then their average.
 FIRST_RATE, ALIKE_RATE = 2.5, 0.6
 # The share of the slope along the last step that is left after it.
-CREEPS_ABOVE = 0.5
+CRAWLS_ABOVE, CREEPS_ABOVE, SPENT_BELOW = 0.7, 0.5, 0.15
+# In a round of fewer steps the sites' own momentum cannot build up, so the rate may make up for it.
+FEW_STEPS = 10
+# An update that is this much longer than the last, for no known reason, has begun to run away.
+SWELLS_ABOVE = 1.5
 WARMING_ABOVE = 1.05
 COOLING_SHARE = 0.15
 LOWEST_FLOOR, ALIKE_FLOOR = 0.002, 0.1
@@ -41,7 +48,7 @@ SMOOTHING = 0.3
 
 
 class Strength(BaseModel):
-    """How strongly steps are corrected. Control variates stay only while they lower the drift."""
+    """How strongly steps are corrected. Control variates stay only if they help."""
 
     strength: float = 0.0
     """The share of c − c_m that clients apply. At 0 they only measure c_m."""
@@ -52,12 +59,16 @@ class Strength(BaseModel):
     """The drift per local step in the last uncorrected round."""
     plain_rate: float = 0.0
     """The sites' learning rate in that round."""
+    plain_likeness: float = 1.0
+    """The sites' likeness in that round."""
     plain_rejected: int = 0
     """Sites that diverged in that round, which is not the correction's fault."""
     doubted_until: int = 0
     """One site has diverged. That may be an accident, unless it happens again up to this round."""
     useless: int = 0
     """Rounds in a row in which the correction has not lowered the drift."""
+    has_helped: bool = False
+    """It has raised the likeness. So the sites are unlike, even once noise hides that."""
     finding: str | None = None
     """What the last corrected round showed, which is why the strength stays as it is."""
 
@@ -65,7 +76,7 @@ class Strength(BaseModel):
     def gain(self) -> float:
         return CONTROL_GAIN if self.strength else 1.0
 
-    def observe(self, record: RoundRecord, diverged: int) -> str | None:
+    def observe(self, record: RoundRecord, diverged: int, is_lone: bool = False) -> str | None:
         drift, self.finding = record.drift / max(1, record.local_steps), None
         if self.rest:
             # Checkpoints up to 0.2.0 give a model with BatchNorm a rest without end.
@@ -74,19 +85,25 @@ class Strength(BaseModel):
         if not self.strength:
             self.plain_drift, self.strength = drift, WEAKEST if self.failures else FIRST_STRENGTH
             self.plain_rate, self.plain_rejected, self.useless = record.site_rate, diverged, 0
+            self.plain_likeness = likeness(record)
             return f"{self._share()}: a trial, to see whether it keeps the sites closer together"
         if diverged > self.plain_rejected:
             if diverged > self.plain_rejected + 1 or record.round <= self.doubted_until:
                 return f"{self.give_up()}: clients diverged, perhaps because of it"
             self.doubted_until = record.round + DOUBT_ROUNDS
+        if is_lone:
+            return None  # A sample of one site has no drift to judge by.
+        helps = likeness(record) > self.plain_likeness + HELPS_ABOVE
+        self.has_helped |= helps
         if record.site_rate > self.plain_rate > 0:  # A warm-up is not the correction's fault.
             drift *= (self.plain_rate / record.site_rate) ** 2
         ratio = drift / self.plain_drift if self.plain_drift else 1.0
         share = f"{ratio:.0%}" if ratio >= 0.01 else "under 1%"
         reason = f"the sites drift apart {share} as much as without it"
         dominates = cancellation(record) > DRIFT_DOMINATES
-        self.useless = self.useless + 1 if ratio > FAILS_ABOVE and not dominates else 0
-        if ratio > BLOWS_UP_ABOVE or self.useless >= PATIENCE_ROUNDS:
+        fails = ratio > FAILS_ABOVE and not (dominates or self.has_helped)
+        self.useless = self.useless + 1 if fails else 0
+        if (ratio > BLOWS_UP_ABOVE and not helps) or self.useless >= PATIENCE_ROUNDS:
             return f"{self.give_up()}: {reason}"
         # Without noise, leaving a share g uncorrected would leave g² of the drift.
         gap = 1 - self.strength
@@ -121,44 +138,63 @@ class Stride(BaseModel):
     """H in the last round."""
     site_rate: float = 0.0
     """The sites' learning rate in the last round."""
+    update_norm: float = 0.0
+    """The length of the last update."""
 
-    def begin(self, record: RoundRecord) -> None:
+    def begin(self, alike: float) -> None:
         """Sites that went the same way lose little by averaging, so the first step is short."""
-        first = FIRST_RATE * (ALIKE_RATE / FIRST_RATE) ** likeness(record)
-        self.rate = min(self.rate, round(first, 2))
+        self.rate = min(self.rate, round(FIRST_RATE * (ALIKE_RATE / FIRST_RATE) ** alike, 2))
 
-    def observe(self, record: RoundRecord, rounds: int, highest: float) -> str | None:
+    def observe(
+        self, record: RoundRecord, rounds: int, highest: float, stretch: float = 1.0
+    ) -> str | None:
+        """While nearly all of the slope is left, the rate may reach `stretch` times `highest`."""
         before, self.local_steps = self.local_steps, record.local_steps
         # Under a warm-up the steps are short on purpose, and grow without any help.
         warming = record.site_rate > WARMING_ABOVE * self.site_rate
-        self.site_rate = record.site_rate
+        growth = record.update_norm / self.update_norm if self.update_norm else 1.0
+        self.site_rate, self.update_norm = record.site_rate, record.update_norm
         # A rate that rose while short rounds crept would throw a long round far too far.
         if 0 < 2 * before < record.local_steps and self.rate > FIRST_RATE:
             self.rate, self.creeping, self.rose = FIRST_RATE, 0, False
-            self.begin(record)
+            self.begin(likeness(record))
             return f"{self.describe()}: rounds have become much longer"
-        if (left := record.slope_left) is None:
+        if record.slope_left is None:
             return None
+        # An update that has merely grown, as an adaptive optimizer's may, shows no more slope.
+        left = record.slope_left / max(1.0, growth)
         ending = record.round > (1 - COOLING_SHARE) * rounds
+        # The second round's update is longer because the correction has begun.
+        may_grow = warming or record.local_steps > before or record.round <= 2
+        top = round(highest * stretch, 2) if left > CRAWLS_ABOVE and not ending else highest
         self.creeping = self.creeping + 1 if left > CREEPS_ABOVE and not warming else 0
-        if self.creeping >= self.patience and self.rate < highest:
-            rate, course = min(highest, self.rate * RATE_FACTOR), "fell short"
-        elif left < (CREEPS_ABOVE if ending else 0) and self.rate > LOWEST_RATE:
-            rate = max(LOWEST_RATE, self.rate / RATE_FACTOR)
-            course = "went too far" if left < 0 else "was long for the end of a run"
-            self.patience *= 2 if self.rose else 1
+        if growth > SWELLS_ABOVE and self.rate > 1 and not may_grow:
+            factor, course = 1 / RATE_FACTOR, f"made the update {growth:.1f} times as long"
+        elif self.creeping >= self.patience and self.rate < top:
+            factor, course = min(RATE_FACTOR, top / self.rate), "fell short"
+        elif left < self._least_slope(highest, ending) and self.rate > LOWEST_RATE:
+            factor = 1 / RATE_FACTOR
+            course = "was long for the end of a run" if ending and left >= 0 else "went too far"
         else:
             return None
-        self.rate, self.rose, self.creeping = round(rate, 2), rate > self.rate, 0
+        self.patience *= 2 if self.rose and factor < 1 else 1
+        self.rate = round(max(LOWEST_RATE, self.rate * factor), 2)
+        self.rose, self.creeping = factor > 1, 0
         return f"{self.describe()}: the last step {course} ({left:.0%} of the slope is left)"
+
+    def _least_slope(self, highest: float, ending: bool) -> float:
+        """Return the slope that must be left for the rate to stay. A higher rate needs more."""
+        if ending or self.rate > highest:
+            return CREEPS_ABOVE
+        return SPENT_BELOW if self.rate > FIRST_RATE else 0.0
 
     def describe(self) -> str:
         return f"the model takes {self.rate:.0%} of the average update, with momentum {MOMENTUM:g}"
 
 
-def whitening_floor(record: RoundRecord) -> float:
+def whitening_floor(alike: float) -> float:
     """Return a floor that rises as the sites agree: their main directions are then the signal."""
-    return LOWEST_FLOOR + ALIKE_FLOOR * likeness(record) ** 4
+    return LOWEST_FLOOR + ALIKE_FLOOR * alike**4
 
 
 class Period(BaseModel):
@@ -178,9 +214,9 @@ class Period(BaseModel):
     cancelling: int = 0
     """Rounds in a row, at this H, whose drift was more than noise can explain."""
 
-    def expect_drift(self, record: RoundRecord) -> None:
+    def expect_drift(self, alike: float) -> None:
         """Unless fully corrected, local work stops paying sooner the less alike the sites are."""
-        self.useful *= min(1.0, UNLIKE_SHARE + likeness(record))
+        self.useful *= min(1.0, UNLIKE_SHARE + alike)
 
     def observe(self, record: RoundRecord, overlap: bool = False) -> str | None:
         self.taken += record.local_steps
@@ -232,6 +268,8 @@ class Tuner(BaseModel):
     outer: Stride = Stride()
     period: Period = Period()
     last_strength: float = 0.0
+    alike: float = 0.0
+    """The last round's likeness; or 0 for a sample of one site, which says nothing of the rest."""
     news: str | None = None
     """A decision made since the last round closed, which stands in for this round's."""
     reasons: dict[str, str] = {}
@@ -251,23 +289,31 @@ class Tuner(BaseModel):
         """
         changes: dict[str, str | None] = {}
         highest = min(highest_rate, HIGHEST_DELAYED_RATE if settings.overlap else HIGHEST_RATE)
+        asked = settings.clients_per_round or settings.clients
+        if is_sample := asked < settings.clients:
+            highest = min(highest, asked)  # Few sites make a noisy mean.
+        if self.correction.has_helped and record.correction_strength <= WEAKEST:
+            highest = min(highest, FIRST_RATE)  # Steps then fall short of a point that is wrong.
+        stretch = 1.0 if settings.overlap else max(1.0, FEW_STEPS / max(1, record.local_steps))
+        is_lone = is_sample and len(record.clients) == 1
+        self.alike = 0.0 if is_lone else likeness(record)
         going_on, longer = record.round < settings.rounds, False
         if settings.local_steps == "auto" and going_on:
             if record.round == 1 and (algorithm.tuned or algorithm.correction != "control"):
-                self.period.expect_drift(record)
+                self.period.expect_drift(self.alike)
             changes["period"] = self.period.observe(record, settings.overlap)
             longer = self.period.steps > 2 * record.local_steps
         if algorithm.tuned and record.round == 1:
-            self.outer.begin(record)
+            self.outer.begin(self.alike)
         if algorithm.tuned and not self.news:
             # Gradients shrink along a round, so a short one's c_m would overcorrect a long one.
             measure_again = longer and not self.correction.strength
             # Under `overlap`, a round's steps had the strength of the plan before.
             measure_again |= settings.overlap and self.last_strength != record.correction_strength
             if algorithm.correction == "control" and going_on and not measure_again:
-                changes["correction"] = self.correction.observe(record, diverged)
-            changes["outer"] = self.outer.observe(record, settings.rounds, highest)
-        self.outer.rate = min(self.outer.rate, highest)
+                changes["correction"] = self.correction.observe(record, diverged, is_lone)
+            changes["outer"] = self.outer.observe(record, settings.rounds, highest, stretch)
+        self.outer.rate = min(self.outer.rate, round(highest * stretch, 2))
         news, self.news, self.last_strength = self.news, None, record.correction_strength
         return "; ".join(filter(None, [news, self._decide(record.round, changes)])) or None
 

@@ -29,7 +29,7 @@ from localsgd_server.learning.aggregates import Aggregate, choose_aggregates, cl
 from localsgd_server.learning.auto import MOMENTUM, Tuner, whitening_floor
 from localsgd_server.learning.combine import ReadableUpdates
 from localsgd_server.learning.controls import DELAYED_GAIN, ControlMean, sections_for
-from localsgd_server.learning.diagnostics import describe_round, likeness
+from localsgd_server.learning.diagnostics import describe_round
 from localsgd_server.learning.forecast import Forecaster
 from localsgd_server.learning.global_model import GlobalModel
 from localsgd_server.learning.guard import RECENT_ROUNDS, Guard, Limit, Standing
@@ -341,7 +341,8 @@ class Learner:
             group = model.outer.param_groups[0]
             group.update(lr=rate, momentum=momentum)
             if self.algorithm.tuned:
-                group.update(floor=whitening_floor(record), local_steps=record.local_steps)
+                floor = whitening_floor(self.memory.tuner.alike)
+                group.update(floor=floor, local_steps=record.local_steps)
                 group["plain"] = self._plain_share(record)
         model.step(idle)
         self._model_length.cache_clear()
@@ -355,7 +356,7 @@ class Learner:
         """No round would mend a last step that overshot, so like sites end on their average."""
         if record.round < self.plan.rounds:
             return 0.0
-        return 1.0 if self._is_one_shot() else likeness(record)
+        return 1.0 if self._is_one_shot() else self.memory.tuner.alike
 
     def _is_one_shot(self) -> bool:
         """Whether one round must give BatchNorm its statistics. Those suit only a plain average."""

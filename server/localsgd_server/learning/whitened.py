@@ -12,7 +12,8 @@ from localsgd_server.learning.cores import VALUES_PER_THREAD, share
 from localsgd_server.learning.whitening import remember, whiten_both_sides_
 
 # Nothing takes the steep directions out of a bias or a scale, so it cannot bear a long step.
-VECTOR_RATE = 0.3
+# It takes this rate, or a share of one so high that the sites' steps must be tiny.
+VECTOR_RATE, VECTOR_SHARE = 0.3, 0.06
 # One round that blows up may not move the model further than this many times the last round did.
 MAX_GROWTH = 2.0
 # This many evenly spaced values of a step are enough to measure the slope along it.
@@ -87,7 +88,7 @@ class Whitened:
         for place in self._vectors:
             ahead_(place, step_parts[place])
             if group["lr"] > VECTOR_RATE:
-                step_parts[place] *= VECTOR_RATE / group["lr"]
+                step_parts[place] *= max(VECTOR_SHARE, VECTOR_RATE / group["lr"])
         parameters.sub_(step, alpha=group["lr"] * (1 - group["plain"]))
         course = self._sample(step)
         state.update(course=course, slope=float(update @ course))

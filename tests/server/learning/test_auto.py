@@ -96,6 +96,40 @@ def test_short_rounds_under_local_momentum_do_not_oscillate():
     assert result.metrics["accuracy"] > 0.9
 
 
+def test_the_rate_makes_up_for_a_momentum_that_short_rounds_cannot_build():
+    problem = digits_problem(split="iid", lr=0.002, momentum=0.99)
+    plain, auto = (
+        simulate(problem, algorithm=name, local_steps=1, rounds=40).metrics["accuracy"]
+        for name in ("local-sgd", "auto")
+    )
+    assert auto > plain
+
+
+def pairs_of_digits(problem):
+    x, y = map(torch.cat, zip(*problem.clients, strict=True))
+    return replace(problem, clients=[(x[y // 2 == site], y[y // 2 == site]) for site in range(5)])
+
+
+@pytest.mark.skipif(not hasattr(torch.optim, "Muon"), reason="this torch has no Muon")
+def test_the_correction_stays_for_steps_whose_length_it_cannot_change():
+    def model():
+        return nn.Sequential(nn.Linear(64, 32, False), nn.ReLU(), nn.Linear(32, 10, False))
+
+    problem = pairs_of_digits(digits_problem(model))
+    problem = replace(problem, optimizer=lambda model: torch.optim.Muon(model.parameters(), 0.02))
+    result = simulate(problem, algorithm="auto", local_steps=4, rounds=20)
+    assert all(record.correction_strength for record in records(result)[1:])
+    assert worst_fall(result) < 0.1
+
+
+def test_a_sample_of_one_site_is_not_taken_for_sites_that_agree():
+    problem = pairs_of_digits(digits_problem(lr=0.01, momentum=0.9))
+    result = simulate(problem, algorithm="auto", clients_per_round=1, local_steps=10, rounds=30)
+    assert {record.correction_strength for record in records(result)[1:]} == {0.75}
+    assert max(record.outer_lr for record in records(result)) == 1
+    assert worst_fall(result) < 0.1
+
+
 def test_a_warm_up_neither_raises_the_rate_nor_ends_the_correction():
     def warm_up(optimizer):
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: (step + 1) / 50)
@@ -154,10 +188,7 @@ def test_auto_neither_lurches_nor_dithers_under_local_momentum():
             *(nn.Flatten(), nn.Linear(128, 10)),
         )
 
-    problem = digits_problem(model, lr=0.02, momentum=0.9)
-    x, y = map(torch.cat, zip(*problem.clients, strict=True))
-    pairs = [(x[y // 2 == site], y[y // 2 == site]) for site in range(5)]
-    problem = replace(problem, clients=pairs, batch_size=16)
+    problem = replace(pairs_of_digits(digits_problem(model, lr=0.02, momentum=0.9)), batch_size=16)
     result = simulate(problem, algorithm="auto", local_steps=20, rounds=30)
     assert result.metrics["accuracy"] > 0.9
     assert worst_fall(result) < 0.1
@@ -189,6 +220,14 @@ def test_a_rate_that_rose_in_short_rounds_is_not_kept_for_long_ones(tmp_path, st
     assert stride.rate <= 2.5 if falls else stride.rate == 5
 
 
+@pytest.mark.parametrize(("norm", "rate"), [(1, 3), (1.4, 2), (2, 1.33)])
+def test_an_update_that_grows_is_no_sign_of_a_short_step(tmp_path, norm, rate):
+    run, stride = FakeRun(tmp_path), Stride(rate=2)
+    stride.observe(run.record(8, slope_left=0.3, update_norm=1), rounds=100, highest=5)
+    stride.observe(run.record(9, slope_left=0.6, update_norm=norm), rounds=100, highest=5)
+    assert stride.rate == rate
+
+
 def test_a_rate_whose_rises_are_taken_back_settles(tmp_path):
     run, stride, changes = FakeRun(tmp_path), Stride(rate=1), 0
     for _ in range(1000):
@@ -218,7 +257,7 @@ def test_every_change_has_a_recorded_reason():
 def test_the_correction_follows_the_drift_and_tries_again_ever_later(tmp_path):
     run, correction, strengths = FakeRun(tmp_path), Strength(), []
     for drift in [10, 3, 1, 1, 3, 9.5, 9.5, 9.5, *[10] * 5, 40, *[10] * 9]:
-        correction.observe(run.record(1, drift=drift, update_norm=3), diverged=0)
+        correction.observe(run.record(1, drift=drift, update_norm=drift**0.5), diverged=0)
         strengths.append(correction.strength)
     trial = [0.75, 0.75, 0.875, 0.875, 0.75, 0.75, 0.75]
     assert strengths == [*trial, *[0] * 5, 0.5, *[0] * 9, 0.5]

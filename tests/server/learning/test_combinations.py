@@ -90,8 +90,8 @@ def reference(case, records, shared):
         own[asked] += (0.7 if algorithm == "auto" and strength else 1) * (gradients - own[asked])
         change = combine(case["aggregate"], y - x, EXAMPLES[asked] / EXAMPLES[asked].sum())
         if algorithm == "auto":
-            plain = likeness(record) if record is records[-1] else 0
-            rate = min(0.3, record.outer_lr)  # These are vectors.
+            plain = likeness(record) if record is records[-1] and len(asked) > 1 else 0
+            rate = min(max(0.3, 0.06 * record.outer_lr), record.outer_lr)  # These are vectors.
             x = x + plain * change + (1 - plain) * rate * velocity.ahead(change)
         elif algorithm in ("fedadam", "fedyogi"):
             first = 0.9 * first + 0.1 * change
