@@ -40,7 +40,7 @@ def compare(runs, name, problem, algorithm, metric, targets, periods, most=MOST_
 
 
 def main():
-    options = arguments(__doc__, data=True)
+    options = arguments(__doc__, data=True, rivals=True)
     runs = Runs(options)
 
     def talk():
@@ -48,14 +48,16 @@ def main():
 
     print_header("Problem", "Algorithm", "Target", *(f"Round costs {cost:,}" for cost in COSTS))
     short, long = (4, 8, 16, 32, 64), (16, 64, 256, 512, 1024)
-    compare(runs, "mushrooms", talk, "local-sgd", "gap", (1e-2, 1e-3, 3e-4), short)
-    compare(runs, "mushrooms", talk, "scaffnew", "gap", (1e-3, 1e-4), long)
-    compare(runs, "mushrooms", talk, "scaffnew", "gap", (1e-6,), (64, 150, 300, 512), 24_000)
+    if not options.only_auto:
+        compare(runs, "mushrooms", talk, "local-sgd", "gap", (1e-2, 1e-3, 3e-4), short)
+        compare(runs, "mushrooms", talk, "scaffnew", "gap", (1e-3, 1e-4), long)
+        compare(runs, "mushrooms", talk, "scaffnew", "gap", (1e-6,), (64, 150, 300, 512), 24_000)
     compare(runs, "mushrooms", talk, "auto", "gap", (1e-3, 1e-4), (4, *long))
     periods = (4, 8, 16, 32, 64, 128, 256)
     compare(runs, "Fashion", lambda: fashion(sgd(0.03)), "auto", "accuracy", (0.8, 0.82), periods)
-    plain = partial(fashion, sgd(0.1))
-    compare(runs, "Fashion", plain, "local-sgd", "accuracy", (0.8,), (4, 8, 16, 32, 64, 128))
+    if not options.only_auto:
+        plain = partial(fashion, sgd(0.1))
+        compare(runs, "Fashion", plain, "local-sgd", "accuracy", (0.8,), (4, 8, 16, 32, 64, 128))
 
 
 if __name__ == "__main__":

@@ -110,12 +110,13 @@ def worst_fall(scores):
 
 
 def main():
-    runs = Runs(arguments(__doc__, data=False))
+    options = arguments(__doc__, data=False, rivals=True)
+    runs, rivals = Runs(options), {} if options.only_auto else RIVALS
     races = [Race(runs, name) for name in CASES]
     print_header("Problem, target", "Algorithm", "Rounds", "MB", "Rate, outer rate, momentum")
     for race in races:
         race.report("`auto`", {"algorithm": "auto"}, {"rate": race.case.rate})
-        for label, (fixed, start) in RIVALS.items():
+        for label, (fixed, start) in rivals.items():
             race.report(label, fixed, race.tune(fixed, start))
     print_header("Problem", "Last accuracy", "Worst fall", "Decisions")
     for race in races:

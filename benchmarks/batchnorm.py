@@ -131,13 +131,16 @@ def worst_fall(scores):
 
 def main():
     torch.set_flush_denormal(True)  # A site that fits its rows has tiny gradients, which are slow.
-    runs = Runs(arguments(__doc__, data=False))
+    options = arguments(__doc__, data=False, rivals=True)
+    runs = Runs(options)
     columns = {
         "I.i.d., `local-sgd`": (True, "local-sgd"),
         "I.i.d., `auto`": (True, "auto"),
         "Skewed, `local-sgd`": (False, "local-sgd"),
         "Skewed, `auto`": (False, "auto"),
     }
+    if options.only_auto:
+        columns = {label: column for label, column in columns.items() if "auto" in column}
     print_header("Problem", *columns, "Its worst fall")
     for name, (make, settings) in cases().items():
         cells = []

@@ -9,10 +9,12 @@ from pathlib import Path
 from localsgd.simulation import simulate
 
 
-def arguments(description: str, *, data: bool) -> argparse.Namespace:
+def arguments(description: str, *, data: bool, rivals: bool = False) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description)
     if data:
         parser.add_argument("data", type=Path, help="the folder with libsvm/, heart/ and text/")
+    if rivals:
+        parser.add_argument("--only-auto", action="store_true", help="leave out the rivals' runs")
     parser.add_argument("--cache", type=Path, help="a file of finished runs to read and add to")
     parser.add_argument("--seconds", type=float, help="start no run after this long, and exit 3")
     return parser.parse_args()
