@@ -24,6 +24,8 @@ STEEP = 16
 # A layer's outputs are evened out as well, from the step alone and with this much more floor,
 # above which fewer directions rise.
 OUTPUT_FLOOR, OUTPUT_RANK = 0.02, 24
+# An update adds about 1 to a moment. One below this is taken as none: its inverse could overflow.
+FADED = 1e-20
 
 
 def remember(sketches: Tensor | None, updates: Tensor, most: int = RANK) -> Tensor:
@@ -67,7 +69,7 @@ def whiten_(steps: Tensor, sketches: Tensor, floor: float) -> None:
     # A step that is not finite stays so, for the learner to see. LAPACK would raise.
     sizes = _lengths(grams.nan_to_num_(0, 0, 0)).view(-1, 1)
     steep = torch.linalg.eigvalsh(grams)[:, -min(STEEP, steps.shape[1]) :]
-    grams.diagonal(dim1=1, dim2=2).add_(floor * sizes + steep[:, :1] + (sizes == 0))
+    grams.diagonal(dim1=1, dim2=2).add_(floor * sizes + steep[:, :1] + (sizes < FADED))
     along = steps.bmm(sketches.mT).bmm(grams.inverse().to(steps.dtype))
     steps.baddbmm_(along, sketches, alpha=-1)  # By Woodbury's identity.
     steps *= (lengths / _lengths(steps)).nan_to_num_(1, 1)

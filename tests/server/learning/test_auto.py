@@ -12,7 +12,7 @@ from localsgd.simulation import Problem, Simulation, simulate
 from localsgd_common.errors import RunFailedError
 from localsgd_server.learning import whitened
 from localsgd_server.learning.auto import Strength, Stride, Tuner
-from localsgd_server.learning.whitening import remember, whiten_
+from localsgd_server.learning.whitening import remember, whiten_, whiten_both_sides_
 from support import reference
 from support.fake_run import FakeRun
 from support.problems import SITES, digits_problem, softmax_problem, weights
@@ -33,6 +33,17 @@ def test_whitening_matches_the_inverse_of_the_whole_moment(shape, scale):
     whiten_(found, sketch, 0.002)
     expected = reference.whiten(updates[-1], moment, 0.002)
     np.testing.assert_allclose(found[0].double() / scale, expected, atol=2e-3)
+
+
+@pytest.mark.parametrize("shape", [(1, 64), (10, 128), (8, 6)])
+def test_a_step_or_a_sketch_that_fades_away_stays_finite(shape):
+    """A layer that gets no more gradients has both: its momentum and its memory only decay."""
+    update = torch.randn(1, *shape, generator=torch.Generator().manual_seed(0))
+    sketch = remember(None, update)
+    for fade in np.geomspace(1e-15, 1e-26, 40):
+        for steps, faded in ((update * fade, sketch), (update.clone(), sketch * fade)):
+            whiten_both_sides_(steps, faded, 0.002)
+            assert steps.isfinite().all()
 
 
 def test_a_sketch_keeps_the_steep_directions_of_a_large_matrix():
