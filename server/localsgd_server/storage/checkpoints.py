@@ -25,13 +25,13 @@ from localsgd_common.errors import StorageError
 from localsgd_common.files import flush_file, flush_folder
 from localsgd_common.limits import MAX_TENSORS
 from localsgd_common.model.layout import PAGE_BYTES, allocate, bytes_of, dtype_name
-from localsgd_server.storage.uncached import BLOCK_BYTES, write_all, write_uncached
+from localsgd_server.storage.uncached import BLOCK_BYTES, write_all, write_pages
 
 FORMAT_VERSION = 2
 FOLDER_NAME = "checkpoints"
 RECENT_ROUNDS = 3
 SERIES_STRIDE = 5
-"""Only every fifth round can join the series, so that most writes reuse a slot in the cache."""
+"""Only every fifth round can join the series, so that most writes reuse a slot's blocks."""
 _PENDING_SUM = "masked-sum.safetensors"
 _MAX_HEADER_BYTES = 256 * MAX_TENSORS  # `auto` keeps a tensor for each matrix of the model.
 
@@ -239,11 +239,7 @@ class _Writer:
         parts["description"] = memoryview(text + b" " * (length - used))
         self.file.seek(0)
         write_all(self.file, memoryview(_header(round, parts)))
-        if length > BLOCK_BYTES:
-            write_uncached(self.file, parts.values())
-        else:
-            for part in parts.values():
-                write_all(self.file, part)
+        write_pages(self.file, parts.values())
         self._length = length
         if self.file.tell() < os.fstat(self.file.fileno()).st_size:
             self.file.truncate()

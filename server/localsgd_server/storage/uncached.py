@@ -6,8 +6,8 @@ memory, and a run's slots would crowd out the uploads that wait in the spool's f
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from typing import BinaryIO
 
 from localsgd_common.model.layout import allocate, bytes_of
@@ -20,10 +20,28 @@ def write_all(file: BinaryIO, data: memoryview) -> None:
         data = data[file.write(data) :]
 
 
-def write_uncached(file: BinaryIO, parts: Iterable[memoryview]) -> None:
+def write_pages(file: BinaryIO, parts: Collection[memoryview]) -> None:
     """Write `parts` to an unbuffered file. They must start on a page of it, and end on one."""
+    if sum(map(len, parts)) > BLOCK_BYTES:
+        start = file.tell()
+        # A file system may refuse the flag, or only the writes. A real fault will come again.
+        with suppress(OSError):
+            _write_uncached(file, parts)
+            return
+        file.seek(start)
+    for part in parts:
+        write_all(file, part)
+
+
+def _write_uncached(file: BinaryIO, parts: Collection[memoryview]) -> None:
+    if sys.platform != "linux":
+        raise OSError("only Linux has O_DIRECT")
+    import fcntl
+
+    flags = fcntl.fcntl(file, fcntl.F_GETFL)
+    fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
     block, filled = bytes_of(allocate(BLOCK_BYTES)), 0  # The memory must start on a page too.
-    with _direct(file.fileno()):
+    try:
         for part in parts:
             while size := min(len(part), BLOCK_BYTES - filled):
                 block[filled : filled + size], part = part[:size], part[size:]
@@ -31,20 +49,5 @@ def write_uncached(file: BinaryIO, parts: Iterable[memoryview]) -> None:
                     write_all(file, block)
                     filled = 0
         write_all(file, block[:filled])
-
-
-@contextmanager
-def _direct(fileno: int) -> Iterator[None]:
-    """Other systems, and file systems that refuse the flag, write through the cache as usual."""
-    if sys.platform != "linux":
-        yield
-        return
-    import fcntl
-
-    flags = fcntl.fcntl(fileno, fcntl.F_GETFL)
-    with suppress(OSError):
-        fcntl.fcntl(fileno, fcntl.F_SETFL, flags | os.O_DIRECT)
-    try:
-        yield
     finally:
-        fcntl.fcntl(fileno, fcntl.F_SETFL, flags)
+        fcntl.fcntl(file, fcntl.F_SETFL, flags)

@@ -12,6 +12,7 @@ from harness import ServerThread, wait_for
 from localsgd_common.errors import StorageError
 from localsgd_common.limits import MAX_TENSORS
 from localsgd_protos import training_pb2 as pb
+from localsgd_server.storage import uncached
 from localsgd_server.storage.checkpoints import Checkpoints
 from support.raw_client import play, spec
 from support.sites import Site, final_model
@@ -211,3 +212,12 @@ def test_a_slot_stays_a_safetensors_file_as_its_rounds_change_in_size(tmp_path):
             checkpoints.save(round, state, pinned=(), series=1)
             torch.testing.assert_close(checkpoints.latest(), (round, state), rtol=0, atol=0)
             assert all(load_file(path) for path in checkpoints.folder.iterdir())
+
+
+def test_a_checkpoint_goes_through_the_cache_if_direct_writes_are_refused(tmp_path, monkeypatch):
+    """A disk whose blocks exceed a page refuses them, as any does from memory that is askew."""
+    allocate, state = uncached.allocate, {"weights": torch.rand(3_000_001)}
+    monkeypatch.setattr(uncached, "allocate", lambda size: allocate(size + 1)[1:])
+    with closing(Checkpoints(tmp_path)) as checkpoints:
+        checkpoints.save(1, state, pinned=(), series=1)
+        torch.testing.assert_close(checkpoints.latest(), (1, state), rtol=0, atol=0)
