@@ -89,6 +89,10 @@ class Keeper:
             self._do_without(error)
             return None
 
+    def _save(self, file: StateFile, state: dict[str, Any]) -> None:
+        file.make_folder()  # A cleaner may have deleted it.
+        file.save(self._packs.store(state))
+
     def _do_without(self, error: StorageError) -> None:
         """The script did not ask an agent to keep its optimizer's state, so that cannot stop it."""
         if not self._site.has_agents_folder:
@@ -140,7 +144,7 @@ class Keeper:
     def write(self, state: dict[str, Any], exchange: Exchange) -> None:
         whole = state | {"exchange": exchange.state()} if self._site.state_dir else state
         try:
-            self.file.save(self._packs.store(whole))
+            self._save(self.file, whole)
         except StorageError as error:
             self._do_without(error)
             self._write_lasting(state)
@@ -149,7 +153,7 @@ class Keeper:
         self._packs.drop_unused()
 
     def _write_lasting(self, state: dict[str, Any]) -> None:
-        self.file.save(self._packs.store(_lasting(state)))
+        self._save(self.file, _lasting(state))
         self._packs.drop_unused()
 
     def sent_state(self) -> dict[str, Any]:
@@ -163,7 +167,7 @@ class Keeper:
         if not self._site.state_dir:
             exchange_state = {key: exchange_state[key] for key in ("answered_round", "rollbacks")}
         try:
-            self._sent_file.save(self._packs.store(state | {"exchange": exchange_state}))
+            self._save(self._sent_file, state | {"exchange": exchange_state})
         except StorageError as error:
             self._do_without(error)
 

@@ -39,10 +39,13 @@ class Packs:
         self._recent: dict[str, dict[str, int]] = {}
         """Offsets by digest in the last two packs. One tensor must not keep an old pack alive."""
         self._named: set[str] = set()
+        """The packs of the last state that was stored, or until then of all that were fetched."""
 
     def store(self, state: State) -> State:
         """Return `state` with a note of its place for each large tensor."""
-        new, self._named = secrets.token_hex(4), set()
+        if not self._recent:  # Earlier processes may have died in a save, time after time.
+            self.drop_unused()
+        new, named = secrets.token_hex(4), set()
         packs = {name: each for name, each in self._recent.items() if self._path(name).exists()}
         written = packs[new] = {}
 
@@ -54,7 +57,7 @@ class Packs:
             if digest not in packs[name]:
                 written[digest] = file().tell()
                 file().write(data)
-            self._named.add(name)
+            named.add(name)
             place = {_PACK: name, "offset": packs[name][digest], "digest": digest}
             return place | {"dtype": value.dtype, "shape": tuple(value.shape)}
 
@@ -71,10 +74,11 @@ class Packs:
             with suppress(OSError):
                 self._path(new).unlink()
             raise StorageError(f"cannot write {self._path(new)}: {error.strerror}") from None
+        self._named = named
         return state
 
     def drop_unused(self) -> None:
-        """Delete the packs that the last state to be stored does not name."""
+        """Delete the packs that no state names. The last one to be stored must be on disk."""
         pattern = f"{glob.escape(self._beside.stem)}.{'?' * 8}.tensors"
         for path in set(self._beside.parent.glob(pattern)) - set(map(self._path, self._named)):
             with suppress(OSError):
@@ -91,6 +95,7 @@ class Packs:
     def _read(self, note: Any) -> Any:
         if type(note) is not dict:
             return note
+        self._named.add(note[_PACK])
         tensor = torch.empty(note["shape"], dtype=note["dtype"], device="cpu")
         with self._path(note[_PACK]).open("rb") as file:
             file.seek(note["offset"])

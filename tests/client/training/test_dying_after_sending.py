@@ -1,6 +1,7 @@
 """A site spends much of a round waiting for the others, and its update counts if it dies then."""
 
 import itertools
+import shutil
 
 import pytest
 import torch
@@ -137,3 +138,13 @@ def test_under_overlap_the_private_layers_come_back_as_they_were_sent(tmp_path, 
     with_a_death(tmp_path / "run", monkeypatch, 0.9, settings, state_dir=tmp_path, **noting(found))
     assert found[:FATAL_ROUND] == expected[:FATAL_ROUND]
     assert len(set(expected)) == 6
+
+
+def test_a_state_dir_that_is_deleted_during_a_run_is_made_again(tmp_path):
+    def delete(*_):
+        found.append(len(list(folder.glob("*.pt"))))
+        shutil.rmtree(folder)
+
+    folder, found = tmp_path / "state", []
+    unbroken(tmp_path / "run", 0.9, {}, state_dir=folder, on_model=delete)
+    assert len(found) >= 6 and set(found) == {1}

@@ -60,3 +60,12 @@ def test_a_lost_pack_costs_no_private_tensor(tmp_path, caplog, harm):
 def test_a_pack_that_cannot_be_written_is_a_storage_error(tmp_path):
     with pytest.raises(StorageError, match="cannot write"):
         Packs(tmp_path / "missing" / "a-1.pt").store(state_of(torch.randn(VALUES)))
+
+
+def test_a_site_that_dies_in_every_save_does_not_fill_the_disk(tmp_path):
+    saved = Packs(tmp_path / "a-1.pt").store(state := state_of(torch.randn(VALUES)))
+    for _ in range(5):
+        packs = Packs(tmp_path / "a-1.pt")
+        torch.testing.assert_close(packs.fetch(saved), state, rtol=0, atol=0)
+        packs.store(state_of(torch.randn(VALUES)))
+    assert stored_bytes(tmp_path) == 2 * 4 * VALUES
