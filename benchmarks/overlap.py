@@ -5,16 +5,18 @@ on the machine. `sooner` simulates label-skewed sites whose exchange takes as lo
 """
 
 import argparse
-import math
+import itertools
 import statistics
 import sys
 import time
+from bisect import bisect_left
+from collections.abc import Iterator
 from contextlib import closing
 
 import torch
 
 import localsgd
-from localsgd.simulation import simulate
+from localsgd.simulation import Point, Simulation
 from localsgd_server.learning.diagnostics import round_cost
 from localsgd_server.storage.history import History
 from processes import HOST, LOCALSGD, Processes, free_ports
@@ -30,7 +32,7 @@ LINKS = [
     ({"algorithm": "auto", "secure_aggregation": True}, 4, 0.8),
 ]
 PROBLEMS = ["One class a site", "GroupNorm CNN", "Ten sites, MLP"]
-TARGET_ROUNDS, SEEDS = range(10, 21), (0, 1, 2)
+TARGET_ROUNDS, MOST_ROUNDS, SEEDS = range(10, 21), 80, 6
 
 
 def site(address: str, index: int) -> None:
@@ -81,34 +83,63 @@ def busy() -> None:
         print_row(settings, f"{exchange:.2f}", f"{share:.0%}")
 
 
-def speed_up(problem: localsgd.Problem, **settings: object) -> tuple[float, float]:
-    """Return the geometric mean over the targets of how much sooner each comes, and the highest.
+def curves(problem: localsgd.Problem, **settings: object) -> Iterator[list[list[Point]]]:
+    """Yield each seed's points after each round.
 
-    The targets are the best accuracies that the run without `overlap` has by `TARGET_ROUNDS`.
+    No run gets near its last round, for which `auto` would shorten its steps.
     """
-    settings |= {"round_cost": settings["local_steps"]}
-    blocking = simulate(problem, rounds=TARGET_ROUNDS[-1], **settings)
-    scores = [point.metrics["accuracy"] for point in blocking.points]
-    targets = [max(scores[:round]) for round in TARGET_ROUNDS]
-    settings |= {"overlap": True, "stop_at": targets[-1], "metric": "accuracy"}
-    overlapped = simulate(problem, rounds=4 * TARGET_ROUNDS[-1], **settings)
-    pairs = [(blocking.first("accuracy", t), overlapped.first("accuracy", t)) for t in targets]
-    ratios = [one.time / other.time if other else 0.0 for one, other in pairs]
-    return math.prod(ratios) ** (1 / len(ratios)), targets[-1]
+    settings |= {"round_cost": settings["local_steps"], "rounds": 10 * MOST_ROUNDS}
+    runs = [Simulation(problem, seed=seed, **settings) for seed in range(SEEDS)]
+    while True:
+        for run in runs:
+            run.step()
+        yield [run.result.points for run in runs]
+
+
+def best_so_far(runs: list[list[Point]], seeds: list[int]) -> list[float]:
+    """The mean over seeds comes first, or one lucky round would set a target."""
+    rounds = zip(*(runs[seed] for seed in seeds), strict=True)
+    means = (statistics.fmean(point.metrics["accuracy"] for point in each) for each in rounds)
+    return list(itertools.accumulate(means, max))
+
+
+def speed_up(blocking: list[list[Point]], overlapped: list[list[Point]], seeds: list[int]) -> float:
+    """Return the geometric mean over the targets of how much sooner each comes; 0 if one does not.
+
+    The targets are the best accuracies that the runs without `overlap` have by `TARGET_ROUNDS`.
+    """
+    without, beside = best_so_far(blocking, seeds), best_so_far(overlapped, seeds)
+    targets = [without[round - 1] for round in TARGET_ROUNDS]
+    if beside[-1] < targets[-1]:
+        return 0.0
+    return statistics.geometric_mean(
+        blocking[0][bisect_left(without, each)].time / overlapped[0][bisect_left(beside, each)].time
+        for each in targets
+    )
+
+
+def compare(problem: localsgd.Problem, **settings: object) -> tuple[float, float, float]:
+    """Return the highest target, the speed-up, and its standard error by the jackknife."""
+    seeds = list(range(SEEDS))
+    groups = [seeds, *([seed for seed in seeds if seed != left_out] for left_out in seeds)]
+    *_, blocking = itertools.islice(curves(problem, **settings), TARGET_ROUNDS[-1])
+    for overlapped in itertools.islice(curves(problem, overlap=True, **settings), MOST_ROUNDS):
+        ratio, *partial = (speed_up(blocking, overlapped, group) for group in groups)
+        if ratio and all(partial):
+            break
+    return best_so_far(blocking, seeds)[-1], ratio, (SEEDS - 1) ** 0.5 * statistics.pstdev(partial)
 
 
 def sooner(names: list[str]) -> None:
     from auto_problems import CASES  # The sites' processes can do without its imports.
 
-    print_header("Problem", "Algorithm", "Highest target", "Sooner by", "Lowest to highest seed")
+    print_header("Problem", "Algorithm", "Highest target", "Sooner by", "Standard error")
     for name in names:
         case = CASES[name]
         problem = case.problem(case.rate)
         for algorithm in ("local-sgd", "auto"):
-            runs = [speed_up(problem, algorithm=algorithm, seed=s, **case.settings) for s in SEEDS]
-            ratios, targets = map(sorted, zip(*runs, strict=True))
-            middle = f"{statistics.median(targets):.1%}", f"{statistics.median(ratios):.2f}×"
-            print_row(name, f"`{algorithm}`", *middle, f"{ratios[0]:.2f} to {ratios[-1]:.2f}")
+            target, ratio, error = compare(problem, algorithm=algorithm, **case.settings)
+            print_row(name, f"`{algorithm}`", f"{target:.1%}", f"{ratio:.2f}×", f"{error:.2f}")
 
 
 def main() -> None:
