@@ -66,9 +66,14 @@ def test_shares_that_change_from_round_to_round_follow_the_reference():
 @pytest.mark.parametrize("algorithm", ["local-sgd", "auto"])
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.9, "lr": 0.05}], ids=str)
 def test_label_skewed_sites_do_not_swing(algorithm, options):
+    problem = digits_problem(**options)
+    pixels, labels = map(torch.cat, zip(*problem.clients, strict=True))
+
     def loss(**settings):
+        """On the sites' rows, since `auto` fits these so soon that the held-out loss is noise."""
         terms = {"algorithm": algorithm, "local_steps": 10, "round_cost": 10, "time_limit": 300}
-        return simulate(digits_problem(**options), **terms, **settings).metrics["loss"]
+        model = simulate(problem, **terms, **settings).model
+        return nn.functional.cross_entropy(model(pixels), labels).item()
 
     assert loss(overlap=True) < 1.05 * loss()
 

@@ -28,8 +28,12 @@ CONTROL_GAIN = 0.7
 MOMENTUM = 0.7
 # With that momentum, the lowest rate moves as far in the long run as plain averaging does.
 LOWEST_RATE, HIGHEST_RATE, RATE_FACTOR = 0.3, 5.0, 1.5
-# Under `overlap`, a step that went too far shows only a round later.
-HIGHEST_DELAYED_RATE = 2.0
+# Under `overlap`, a step that went too far shows only a round later. So the model takes this share
+# of the rate, with less momentum, and a rise waits twice as long. The highest rate then moves as
+# far in the long run as it does without the delay.
+DELAYED_SHARE, DELAYED_MOMENTUM, HIGHEST_DELAYED_RATE = 0.75, 0.6, 9.0
+# The slope is then measured at a forecast, which can lie beyond a step that was not too long.
+DELAYED_SPENT_BELOW = -0.1
 # The first rate for unrelated sites, and for like ones, whose first step is then their average.
 FIRST_RATE, ALIKE_RATE = 2.5, 0.6
 # The share of the slope along the last step that is left after it.
@@ -134,6 +138,7 @@ class Stride(BaseModel):
     patience: int = 1
     """How many of those raise the rate. It doubles whenever a rise is taken back."""
     rose: bool = False
+    is_delayed: bool = False
     local_steps: int = 0
     """H in the last round."""
     site_rate: float = 0.0
@@ -170,7 +175,7 @@ class Stride(BaseModel):
         self.creeping = self.creeping + 1 if left > CREEPS_ABOVE and not warming else 0
         if growth > SWELLS_ABOVE and self.rate > 1 and not may_grow:
             factor, course = 1 / RATE_FACTOR, f"made the update {growth:.1f} times as long"
-        elif self.creeping >= self.patience and self.rate < top:
+        elif self.creeping >= self.patience * (1 + self.is_delayed) and self.rate < top:
             factor, course = min(RATE_FACTOR, top / self.rate), "fell short"
         elif left < self._least_slope(highest, ending) and self.rate > LOWEST_RATE:
             factor = 1 / RATE_FACTOR
@@ -186,10 +191,19 @@ class Stride(BaseModel):
         """Return the slope that must be left for the rate to stay. A higher rate needs more."""
         if ending or self.rate > highest:
             return CREEPS_ABOVE
-        return SPENT_BELOW if self.rate > FIRST_RATE else 0.0
+        if self.rate > FIRST_RATE:
+            return SPENT_BELOW
+        return DELAYED_SPENT_BELOW if self.is_delayed else 0.0
+
+    def taken(self) -> tuple[float, float]:
+        """Return the rate and the momentum of the model's step."""
+        if self.is_delayed:
+            return DELAYED_SHARE * self.rate, DELAYED_MOMENTUM
+        return self.rate, MOMENTUM
 
     def describe(self) -> str:
-        return f"the model takes {self.rate:.0%} of the average update, with momentum {MOMENTUM:g}"
+        rate, momentum = self.taken()
+        return f"the model takes {rate:.0%} of the average update, with momentum {momentum:g}"
 
 
 def whitening_floor(alike: float) -> float:

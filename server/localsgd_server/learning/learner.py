@@ -26,7 +26,7 @@ from localsgd_common.update.overlap import NEXT_FIELDS, plan_ahead
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.advice import advise
 from localsgd_server.learning.aggregates import Aggregate, choose_aggregates, clipping_factors
-from localsgd_server.learning.auto import MOMENTUM, Tuner, whitening_floor
+from localsgd_server.learning.auto import Tuner, whitening_floor
 from localsgd_server.learning.combine import ReadableUpdates
 from localsgd_server.learning.controls import DELAYED_GAIN, ControlMean, sections_for
 from localsgd_server.learning.diagnostics import describe_round
@@ -143,8 +143,10 @@ class Learner:
             "seconds": settings.round_seconds,
             "config": json.dumps(settings.config) if settings.config else "",
         }
+        tuner.outer.is_delayed = settings.overlap
         if settings.overlap:
-            forecast = memory.forecaster.choose(algorithm, own_outer=bool(self._parts.outer))
+            rate, _ = self._outer_rates()
+            forecast = memory.forecaster.choose(algorithm, rate, own_outer=bool(self._parts.outer))
             terms = terms | memory.promised | {"next": terms, "forecast": forecast}
         plan = self.plan = pb.Plan(
             **terms,
@@ -216,10 +218,10 @@ class Learner:
 
     def _outer_rates(self) -> tuple[float, float]:
         """Return the outer learning rate and momentum."""
-        algorithm, tuned = self.algorithm, self.memory.tuner.outer
+        algorithm = self.algorithm
         if algorithm.tuned:
-            pace = self.memory.forecaster.pace if self._settings.overlap else 1
-            return algorithm.outer_lr * tuned.rate * pace, MOMENTUM
+            rate, momentum = self.memory.tuner.outer.taken()
+            return algorithm.outer_lr * rate, momentum
         return algorithm.outer_lr, algorithm.outer_momentum
 
     # Judging
@@ -292,7 +294,7 @@ class Learner:
             record.slope_left = model.outer.slope_left()
         record.advice = advise(record, settings)
         if settings.overlap:
-            memory.forecaster.observe(record, updates)
+            memory.forecaster.observe(record)
         diverged = len(turnout.diverged)
         highest = self._variances.highest_rate(plan)
         record.decision = memory.tuner.observe(record, diverged, settings, self.algorithm, highest)
