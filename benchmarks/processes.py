@@ -137,10 +137,10 @@ class Processes:
     def wait_for_exit(self, *names: str) -> None:
         self.wait_until(lambda: all(self.children[name].poll() == 0 for name in names))
 
-    def wait_for_port(self, port: int) -> None:
+    def wait_for_port(self, port: int, host: str = HOST) -> None:
         def listening() -> bool:
             with socket.socket() as sock:
-                return sock.connect_ex((HOST, port)) == 0
+                return sock.connect_ex((host, port)) == 0
 
         self.wait_until(listening, poll=0.05)
 

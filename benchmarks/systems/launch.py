@@ -19,6 +19,8 @@ from processes import HOST, LOCALSGD, Processes, free_ports
 from systems.case import Case
 
 OUR_CLIENT = (sys.executable, "-m", "systems.our_client")
+# For some clients by name, a command through which they are started.
+Prefixes = Mapping[str, Sequence[str]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,14 +100,15 @@ def invite(processes: Processes, names: list[str], address: str) -> list[str]:
     return [f"{name}.invite" for name in names]
 
 
-def run_ours(
+def start_ours(
     case: Case,
     processes: Processes,
     settings: Mapping[str, object],
     host: str = HOST,
-    prefixes: Mapping[str, Sequence[str]] | None = None,
-) -> Timing:
-    """Train to the end. A client named in `prefixes` is started through that command."""
+    prefixes: Prefixes | None = None,
+    client: Sequence[str] = OUR_CLIENT,
+) -> float:
+    """Start the server and the clients, and return the time of that."""
     (port,) = free_ports(1)
     address, names = f"{host}:{port}", client_names(case)
     insecure = settings.get("insecure")
@@ -114,8 +117,13 @@ def run_ours(
     processes.start("server", *server_command(case, address, settings))
     for index, name in enumerate(names):
         prefix = (prefixes or {}).get(name, ())
-        processes.start(name, *prefix, *OUR_CLIENT, "client", index, targets[index])
-    return collect(case, processes, launched, names)
+        processes.start(name, *prefix, *client, "client", index, targets[index])
+    return launched
+
+
+def run_ours(case: Case, processes: Processes, *how: Any) -> Timing:
+    """Train to the end, with the arguments of `start_ours`."""
+    return collect(case, processes, start_ours(case, processes, *how), client_names(case))
 
 
 def time_ours(case: Case, **settings: object) -> Timing:
@@ -145,35 +153,59 @@ def memory_without_us(case: Case) -> float:
         return float(read_reports(processes, ["alone"])[0]["peak_mb"])
 
 
+def start_streams(
+    case: Case,
+    processes: Processes,
+    python: object,
+    module: str,
+    host: str = HOST,
+    prefixes: Prefixes | None = None,
+) -> float:
+    """Start a module that has the roles `server ADDRESS` and `client ADDRESS INDEX`."""
+    processes.env |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
+    (port,) = free_ports(1)
+    launched = time.time()
+    processes.start("server", python, "-m", module, "server", f"{host}:{port}")
+    processes.wait_for_port(port, host)
+    for index, name in enumerate(client_names(case)):
+        prefix = (prefixes or {}).get(name, ())
+        processes.start(name, *prefix, python, "-m", module, "client", f"{host}:{port}", index)
+    return launched
+
+
 def time_streams(case: Case, python: object, module: str) -> Timing:
-    """Time a module that has the roles `server ADDRESS` and `client ADDRESS INDEX`."""
     with processes_for(case) as processes:
-        processes.env |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
-        (port,) = free_ports(1)
-        launched = time.time()
-        processes.start("server", python, "-m", module, "server", f"{HOST}:{port}")
-        processes.wait_for_port(port)
-        for index, name in enumerate(client_names(case)):
-            processes.start(name, python, "-m", module, "client", f"{HOST}:{port}", index)
-        return collect(case, processes, launched, ["server"])
+        return collect(case, processes, start_streams(case, processes, python, module), ["server"])
+
+
+def start_nvflare(
+    case: Case,
+    processes: Processes,
+    python: Path,
+    module: str = "systems.nvflare_job",
+    host: str = HOST,
+    prefixes: Prefixes | None = None,
+) -> float:
+    """Start a module that has the roles `prepare HOST PORT` and `submit`."""
+    folder = str(processes.folder)
+    path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
+    processes.env |= {"PATH": path, "HOME": folder, "TMPDIR": folder}
+    (port,) = free_ports(1)
+    processes.run("prepare", python, "-m", module, "prepare", host, port)
+
+    def start_site(name: str, kit: str) -> None:
+        script = f"{folder}/kits/{kit}/startup/sub_start.sh"
+        processes.start(name, *(prefixes or {}).get(name, ()), "bash", script, "--once")
+
+    launched = time.time()
+    start_site("server", "localhost")
+    processes.wait_for_port(port, host)
+    for name in client_names(case):
+        start_site(name, name)
+    processes.start("submit", python, "-m", module, "submit")
+    return launched
 
 
 def time_nvflare(case: Case, python: Path) -> Timing:
     with processes_for(case) as processes:
-        folder = str(processes.folder)
-        path = os.pathsep.join([str(python.parent), os.environ["PATH"]])
-        processes.env |= {"PATH": path, "HOME": folder, "TMPDIR": folder}
-        (port,) = free_ports(1)
-        job = (python, "-m", "systems.nvflare_job")
-        processes.run("prepare", *job, "prepare", HOST, port)
-
-        def start_site(name: str, kit: str) -> None:
-            processes.start(name, "bash", f"{folder}/kits/{kit}/startup/sub_start.sh", "--once")
-
-        launched = time.time()
-        start_site("server", "localhost")
-        processes.wait_for_port(port)
-        for name in client_names(case):
-            start_site(name, name)
-        processes.start("submit", *job, "submit")
-        return collect(case, processes, launched, ["server"])
+        return collect(case, processes, start_nvflare(case, processes, python), ["server"])
