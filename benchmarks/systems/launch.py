@@ -193,15 +193,15 @@ def start_nvflare(
     (port,) = free_ports(1)
     processes.run("prepare", python, "-m", module, "prepare", host, port)
 
-    def start_site(name: str, kit: str) -> None:
-        script = f"{folder}/kits/{kit}/startup/sub_start.sh"
+    def start_site(name: str) -> None:
+        script = f"{folder}/kits/{name}/startup/sub_start.sh"
         processes.start(name, *(prefixes or {}).get(name, ()), "bash", script, "--once")
 
     launched = time.time()
-    start_site("server", "localhost")
+    start_site("server")
     processes.wait_for_port(port, host)
     for name in client_names(case):
-        start_site(name, name)
+        start_site(name)
     processes.start("submit", python, "-m", module, "submit")
     return launched
 

@@ -98,7 +98,7 @@ def export_job(case: Case) -> None:
 
 def provision(case: Case, host: str, port: int) -> None:
     participants = [
-        {"name": "localhost", "type": "server", "default_host": host, "fed_learn_port": port},
+        {"name": "server", "type": "server", "default_host": host, "fed_learn_port": port},
         {"name": ADMIN, "type": "admin", "role": "project_admin"},
         *({"name": f"client{index}", "type": "client"} for index in range(case.clients)),
     ]
@@ -121,7 +121,7 @@ def provision(case: Case, host: str, port: int) -> None:
     subprocess.run(["nvflare", "provision", "-p", "project.yml", "-w", "workspace"], check=True)
     Path("kits").symlink_to("workspace/rounds/prod_00")
     # Keep the server's job store in the benchmark's folder.
-    local = Path("kits/localhost/local")
+    local = Path("kits/server/local")
     resources = (local / "resources.json.default").read_text()
     store = Path("store").resolve()
     (local / "resources.json").write_text(resources.replace("/tmp/nvflare", str(store)))
