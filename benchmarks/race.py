@@ -26,8 +26,8 @@ from tables import duration, print_header, print_row
 
 MEGABITS, ROUND_TRIP_MS = 100, 50
 TARGETS = (0.817, 0.837, 0.847)
-# The run is the default's 100 rounds or longer, and each entry is stopped after its own `rounds`.
-CASE = Case(clients=SITES, megabytes=10.2, tensors=4, rounds=100)
+# No run gets to its end: each is stopped after its entry's `rounds`.
+CASE = Case(clients=SITES, megabytes=10.2, tensors=4, rounds=200)
 # More than joining takes, and a twentieth of the model.
 UNDER_WAY_BYTES = 500_000
 ADVISED = {"algorithm": "auto", "local_steps": "auto", "compression": "int4"}
@@ -35,7 +35,7 @@ ENTRIES = {
     "ours": {"title": "localsgd, `int4`", "rounds": 25, "rate": 0.05, "server": ADVISED},
     "flower": {
         "title": "Flower, FedYogi",
-        "rounds": 70,
+        "rounds": 120,
         "rate": 0.05,
         "steps": 12,
         "strategy": "FedYogi",
@@ -43,7 +43,7 @@ ENTRIES = {
     },
     "nvflare": {
         "title": "NVFlare, FedOpt with Nesterov",
-        "rounds": 70,
+        "rounds": 120,
         "rate": 0.05,
         "steps": 3,
         "optimizer": "torch.optim.SGD",

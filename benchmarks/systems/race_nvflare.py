@@ -38,6 +38,11 @@ class CompressedFedOpt(FedOpt):
             **options,
         )
 
+    def run(self) -> None:
+        # The job's own setting does not reach this loop, which would look only every 0.2 s.
+        self.communicator._task_check_period = self._task_check_period
+        super().run()
+
     def load_model(self) -> FLModel:
         return FLModel(params=self.torch_model.state_dict())
 
