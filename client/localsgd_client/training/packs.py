@@ -45,7 +45,8 @@ class Packs:
         """Return `state` with a note of its place for each large tensor."""
         if not self._recent:  # Earlier processes may have died in a save, time after time.
             self.drop_unused()
-        new, named = secrets.token_hex(4), set()
+        new = secrets.token_hex(4)
+        named: set[str] = set()
         packs = {name: each for name, each in self._recent.items() if self._path(name).exists()}
         written = packs[new] = {}
 
