@@ -76,9 +76,14 @@ class Keeper:
             raise StorageError(f"`private_from`: {site.private_from} holds no private tensors")
         return {"private": private, "rollbacks": None}
 
-    def read_sent(self) -> dict[str, Any] | None:
-        """Return what every rank must `restore` once an order `catches_up`."""
-        return self._sent
+    def read_sent(self, order: Order) -> dict[str, Any] | None:
+        """Return what every rank must `restore` if an earlier process's last update has counted."""
+        has_counted = self._sent and self._sent.get("counted_steps") == order.counted_steps
+        return self._sent if order.catches_up or has_counted else None
+
+    def goes_back(self, plan: pb.Plan) -> bool:
+        """Whether there has been a rollback since the site's last model."""
+        return self._rollbacks not in (None, plan.rollbacks)
 
     def _load(self, file: StateFile) -> dict[str, Any] | None:
         try:
@@ -133,6 +138,8 @@ class Keeper:
             self._local.restore(_lasting(state))
         if not state.get("was_sent"):
             self._best.restore(state)
+        elif "round" in state:  # A rollback may return to the round that was sent.
+            self._local.mark(state["round"], counted_steps=state["counted_steps"])
         self.batch_norms.restore(state)
         self._rollbacks, self._has_restored = state["rollbacks"], True
 
@@ -156,11 +163,12 @@ class Keeper:
         self._save(self.file, _lasting(state))
         self._packs.drop_unused()
 
-    def sent_state(self) -> dict[str, Any]:
+    def sent_state(self, round: int, counted_steps: int) -> dict[str, Any]:
         """Return what the round's steps have changed of the `state`."""
         changed = {"private": self._local.copy_private(), "was_sent": True}
+        changed |= {"round": round, "counted_steps": counted_steps}
         state = self._local.state(self._site.state_dir is not None) | self.batch_norms.state()
-        del state["marks"]  # The last `write` has them.
+        del state["marks"], state["counted"]  # The last `write` has them.
         return state | changed | {"rollbacks": self._rollbacks}
 
     def write_sent(self, state: dict[str, Any], exchange_state: dict[str, Any]) -> None:
@@ -185,14 +193,15 @@ class Keeper:
     def take_model(self, plan: pb.Plan, order: Order, data: Tensor) -> bool:
         """Note a new global model, and drop any training that diverged. Return whether any did."""
         round, is_fresh = plan.round - 1, self._rollbacks is None
-        went_back = not is_fresh and plan.rollbacks != self._rollbacks
-        self._rollbacks = plan.rollbacks
+        went_back, self._rollbacks = self.goes_back(plan), plan.rollbacks
         self.ahead.rewind()
-        if went_back or order.diverged:
-            self._local.roll_back(round if went_back else plan.sound_round)
+        if went_back:
+            self._follow_rollback(round, order.counted_steps)
+        elif order.diverged:
+            self._local.roll_back(plan.sound_round)
         else:
             self._local.return_to(round)
-        self._local.mark(round, plan.sound_round)
+        self._local.mark(round, plan.sound_round, order.counted_steps)
         if plan.drop_momentum:
             self._local.drop_momentum()
         self.batch_norms.take_model(plan, went_back or order.diverged)
@@ -206,6 +215,15 @@ class Keeper:
                 self.file.path,
             )
         return went_back or order.diverged
+
+    def _follow_rollback(self, round: int, counted_steps: int) -> None:
+        if (instead := self._local.follow_rollback(round, counted_steps)) is not None:
+            logger.warning(
+                "this site's private tensors cannot go back to round %d, since it keeps only "
+                "three rounds of them; it takes those of round %d",
+                round,
+                instead,
+            )
 
     def undo_private_steps(self) -> None:
         self._local.load_private(self._local.private)
@@ -225,4 +243,5 @@ class Keeper:
 
 
 def _lasting(state: dict[str, Any]) -> dict[str, Any]:
-    return {key: state[key] for key in ("private", "marks", "rollbacks") if key in state}
+    keys = "private", "marks", "counted", "rollbacks"
+    return {key: state[key] for key in keys if key in state}

@@ -27,6 +27,8 @@ class LocalState:
         self._trained = {entry.name for entry in private if not entry.frozen}
         self._marks: dict[int, Values] = {}
         """The private tensors that went with the global model of each round, oldest first."""
+        self._counted: dict[int, int] = {}
+        """For each mark, how many of the site's steps had counted by then."""
         self._first_groups = [[_plain(group) for group in each.param_groups] for each in optimizers]
 
     @property
@@ -34,12 +36,28 @@ class LocalState:
         """The private tensors that training has changed, as the last mark found them."""
         return next(reversed(self._marks.values()), {})
 
-    def mark(self, round: int = 0, sound_round: int = 0) -> None:
+    def mark(self, round: int = 0, sound_round: int = 0, counted_steps: int = 0) -> None:
         """Remember the private tensors as those of `round`, and forget those no longer needed."""
         earlier = [each for each in self._marks if each < round]
         kept = {*earlier[-1:], *_nearest(earlier, sound_round)}
         self._marks = {each: self._marks[each] for each in sorted(kept)}
         self._marks[round] = self.copy_private()
+        self._counted = {each: steps for each, steps in self._counted.items() if each in kept}
+        self._counted[round] = counted_steps
+
+    def follow_rollback(self, round: int, counted_steps: int) -> int | None:
+        """Go to the mark with the steps that still count. Return its round if it has others.
+
+        Rounds alone cannot tell, since the run may have used them again while the site was away.
+        """
+        counted = {each: self._counted.get(each, 0) for each in self._marks}
+        most = max((steps for steps in counted.values() if steps <= counted_steps), default=None)
+        fitting = [each for each in counted if counted[each] == most]
+        [last] = _nearest(fitting or list(counted)[:1] or [round], round)
+        self._marks = {each: values for each, values in self._marks.items() if each <= last}
+        self.roll_back(last)
+        is_off = self.private and self._counted.get(last, counted_steps) != counted_steps
+        return last if is_off else None
 
     def copy_private(self) -> Values:
         """Return the private tensors that training has changed, as they are now."""
@@ -83,6 +101,7 @@ class LocalState:
 
     def state(self, with_optimizers: bool) -> dict[str, Any]:
         state: dict[str, Any] = {"private": self.private, "marks": self._marks}
+        state["counted"] = self._counted
         if with_optimizers:
             pairs = zip(self.optimizers, self._first_groups, strict=True)
             state["optimizers"] = [_optimizer_state(*pair) for pair in pairs]
@@ -94,6 +113,7 @@ class LocalState:
         if "optimizers" in state:
             self._restore_optimizers(state["optimizers"])
         self._marks = state.get("marks", self._marks)
+        self._counted = state.get("counted", self._counted)
 
     def _restore_optimizers(self, states: list[dict[str, Any]]) -> None:
         theirs = [(saved["kind"], saved["shapes"]) for saved in states]

@@ -284,12 +284,12 @@ class Participant:
         plan, ahead = self._order.ahead, self.keeper.ahead
         if plan:
             ahead.prepare(plan, self._data)
-        save = None
+        save, counted_steps = None, self.schedule.counted_steps + report.steps
         if self.keeper.has_something_to_write:
-            state = collect_state(self.keeper.sent_state(), self._spread, self.optimizers)
+            state = self.keeper.sent_state(self.schedule.plan.round, counted_steps)
+            state = collect_state(state, self._spread, self.optimizers)
             save = partial(self.keeper.write_sent, state)
         self.exchange.send_update(mean, save)
-        counted_steps = self.schedule.counted_steps + report.steps
         if not plan or self.protection.begin_round(plan, counted_steps):
             ahead.drop()
             return False
@@ -344,8 +344,8 @@ class Participant:
     def _take_model(self, plan: pb.Plan, order: Order) -> None:
         """Take the global model, show it to the user's functions, and get ready to step."""
         model_bytes = self._data[: self._weights.layout.nbytes]
-        if order.catches_up:
-            self._restore(self.keeper.read_sent)
+        if order.catches_up or self.keeper.goes_back(plan):
+            self._restore(partial(self.keeper.read_sent, order))
         if self._seeks_layers:
             self._seeks_layers = False
             self._restore(partial(self.keeper.read_layers, self._spread.whole.layout, self._model))
