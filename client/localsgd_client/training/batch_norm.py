@@ -92,7 +92,7 @@ class Alignment:
         self._sums.add_(rows / (rows + HALF_ROWS) * (1 - self._sums[2]) * batch)
         return (batch[0] - self._gap).to(mean), (batch[1] / self._spread - eps).relu().to(variance)
 
-    def end(self, absent_share: float) -> None:
+    def end(self, absent_share: float, round: int) -> None:
         """Give the layer this site's term of the mean that makes the next global statistics.
 
         The variance includes the site's distance from the global mean, so that it averages to that
@@ -105,7 +105,8 @@ class Alignment:
         mean, variance = self.sent = self._sums[:2] + (1 - weight) * torch.stack(self._expected)
         pooled = torch.lerp(variance + self._gap**2, variance / self._spread, absent_share)
         if absent_share and self._is_shared:
-            pace = max(LEAST_PACE, 1 - absent_share)
+            # The first statistics, 0 and 1, may be far off, so early rounds make a plain mean.
+            pace = max(LEAST_PACE, 1 - absent_share, 1 / round)
             mean = self.started_from[0].lerp(mean - absent_share * self._gap, pace)
             pooled = self.started_from[1].lerp(pooled, pace)
         with torch.inference_mode():  # A tensor made in this mode can be written only in it.
@@ -219,8 +220,10 @@ class BatchNorms:
         if diverged or not plan.global_batch_norm:
             self.forget()
         elif plan.task == pb.Plan.TRAIN and plan.round > self._sent_round:
-            for layer in self._layers:
-                layer.compare(is_next=plan.round == self._sent_round + 1)
+            is_next = plan.round == self._sent_round + 1
+            if is_next or self._sent_round > 1:  # Round 1 did not start from the sites' statistics.
+                for layer in self._layers:
+                    layer.compare(is_next)
         self._plan = plan
 
     def begin(self) -> None:
@@ -234,7 +237,7 @@ class BatchNorms:
         if self._is_on():
             self._sent_round = self._plan.round
             for layer in self._layers:
-                layer.end(self._plan.absent_share)
+                layer.end(self._plan.absent_share, self._plan.round)
         self.release()
 
     def release(self) -> None:

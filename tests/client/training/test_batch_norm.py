@@ -143,7 +143,7 @@ def test_a_run_of_one_round_is_a_plain_average():
 def test_a_site_that_has_sat_out_still_knows_how_it_lies_apart():
     layer, inputs = nn.BatchNorm1d(3), batch(6400, 3)
     norms = BatchNorms(layer, ())
-    for round in (1, 5):
+    for round in (2, 5):
         norms.take_model(pb.Plan(round=round, global_batch_norm=True), diverged=False)
         norms.begin()
         outputs = layer(inputs)
