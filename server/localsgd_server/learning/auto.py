@@ -97,17 +97,20 @@ class Strength(BaseModel):
             self.doubted_until = record.round + DOUBT_ROUNDS
         if is_lone:
             return None  # A sample of one site has no drift to judge by.
-        helps = likeness(record) > self.plain_likeness + HELPS_ABOVE
-        self.has_helped |= helps
         if record.site_rate > self.plain_rate > 0:  # A warm-up is not the correction's fault.
             drift *= (self.plain_rate / record.site_rate) ** 2
         ratio = drift / self.plain_drift if self.plain_drift else 1.0
         share = f"{ratio:.0%}" if ratio >= 0.01 else "under 1%"
         reason = f"the sites drift apart {share} as much as without it"
+        # Adam makes full steps of the correction alone, in the rows of an embedding that a site
+        # never sees. All sites take those alike, so a higher likeness excuses nothing here.
+        if ratio > BLOWS_UP_ABOVE:
+            return f"{self.give_up()}: {reason}"
+        self.has_helped |= likeness(record) > self.plain_likeness + HELPS_ABOVE
         dominates = cancellation(record) > DRIFT_DOMINATES
         fails = ratio > FAILS_ABOVE and not (dominates or self.has_helped)
         self.useless = self.useless + 1 if fails else 0
-        if (ratio > BLOWS_UP_ABOVE and not helps) or self.useless >= PATIENCE_ROUNDS:
+        if self.useless >= PATIENCE_ROUNDS:
             return f"{self.give_up()}: {reason}"
         # Without noise, leaving a share g uncorrected would leave g² of the drift.
         gap = 1 - self.strength

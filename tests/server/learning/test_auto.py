@@ -133,6 +133,37 @@ def test_the_correction_stays_for_steps_whose_length_it_cannot_change():
     assert worst_fall(result) < 0.1
 
 
+class Ratings(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(300, 8)
+        nn.init.normal_(self.table.weight, std=0.1)
+
+    def forward(self, pairs):
+        rows = self.table(pairs)
+        return rows[..., 1:].prod(1).sum(1) + rows[..., 0].sum(1)
+
+
+def test_the_correction_rests_when_it_moves_rows_that_a_site_never_sees():
+    dice = torch.Generator().manual_seed(0)
+    users, items = (torch.randint(*span, [4000], generator=dice) for span in ((0, 200), (200, 300)))
+    pairs = torch.stack([users, items], 1)
+    ratings = torch.randn(300, generator=dice)[pairs].sum(1) / 2
+    problem = Problem(
+        model=Ratings,
+        loss=nn.functional.mse_loss,
+        optimizer=lambda model: torch.optim.RMSprop(model.parameters()),
+        clients=[(pairs[users % 4 == site], ratings[users % 4 == site]) for site in range(4)],
+        evaluate=lambda model: {"loss": nn.functional.mse_loss(model(pairs), ratings)},
+    )
+    plain, auto = (
+        simulate(problem, algorithm=name, local_steps=10, rounds=15)
+        for name in ("local-sgd", "auto")
+    )
+    assert "rests" in records(auto)[1].decision
+    assert auto.metrics["loss"] < plain.metrics["loss"]
+
+
 def test_a_sample_of_one_site_is_not_taken_for_sites_that_agree():
     problem = pairs_of_digits(digits_problem(lr=0.01, momentum=0.9))
     result = simulate(problem, algorithm="auto", clients_per_round=1, local_steps=10, rounds=30)
