@@ -1,5 +1,8 @@
 """What `overlap` computes: against NumPy, and the simulator against real sites."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -112,7 +115,7 @@ def test_the_advice_suggests_overlap_only_where_it_pays(cost, settings, advice):
 
 @pytest.mark.parametrize("split", ["iid", "shards"])
 def test_overlap_is_suggested_unless_updates_cancel_and_then_comes_sooner(split):
-    problem = digits_problem(lambda: nn.Linear(64, 10), split, momentum=0.9, lr=0.05)
+    problem = digits_problem(lambda: nn.Linear(64, 10), split, lr=0.5)
     terms = {"algorithm": "local-sgd", "local_steps": 10, "round_cost": 14}
     blocking = simulate(problem, rounds=8, **terms)
     is_suggested = any("overlap" in (point.record.advice or "") for point in blocking.points)
@@ -120,6 +123,17 @@ def test_overlap_is_suggested_unless_updates_cancel_and_then_comes_sooner(split)
     if is_suggested:
         overlapped = simulate(problem, overlap=True, time_limit=8 * 24 / 1.1, **terms)
         assert overlapped.metrics["loss"] < blocking.metrics["loss"]
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "is_suggested"),
+    [(partial(torch.optim.SGD, momentum=0.9), False), (torch.optim.Adam, True)],
+)
+def test_overlap_is_not_suggested_to_sgd_with_momentum(optimizer, is_suggested):
+    problem = digits_problem(lambda: nn.Linear(64, 10), "iid")
+    problem = replace(problem, optimizer=lambda model: optimizer(model.parameters(), 0.01))
+    result = simulate(problem, local_steps=5, rounds=4, round_cost=5)
+    assert ("overlap" in (result.points[-1].record.advice or "")) == is_suggested
 
 
 def test_steps_ahead_are_paid_for_once_and_before_they_leave(tmp_path, monkeypatch):

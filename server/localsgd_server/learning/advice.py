@@ -1,9 +1,12 @@
 """A sentence for the operator when communication or drift dominates a round."""
 
+from collections.abc import Sequence
+
 from localsgd_common.settings import Settings
 from localsgd_common.settings.choice import choose_algorithm
 from localsgd_common.status import RoundRecord
 from localsgd_server.learning.diagnostics import DRIFT_DOMINATES, cancellation, round_cost
+from localsgd_server.learning.updates import Update
 
 # The first rounds include start-up costs, and corrections need a few to take hold.
 WARM_UP_ROUNDS = 3
@@ -11,7 +14,7 @@ WARM_UP_ROUNDS = 3
 OVERLAP_PAYS_WITHIN = 1.5
 
 
-def advise(record: RoundRecord, settings: Settings) -> str | None:
+def advise(record: RoundRecord, updates: Sequence[Update], settings: Settings) -> str | None:
     if record.round <= WARM_UP_ROUNDS:
         return None
     correctable = settings.algorithm != "auto" and record.correction != "control"
@@ -27,7 +30,7 @@ def advise(record: RoundRecord, settings: Settings) -> str | None:
         return None
     steps = record.local_steps
     is_alike = steps / OVERLAP_PAYS_WITHIN < cost < steps * OVERLAP_PAYS_WITHIN
-    if is_alike and _bears_delay(record, settings):
+    if is_alike and _bears_delay(record, updates, settings):
         return (
             f"Sites stand idle while updates travel, for {cost / (cost + steps):.0%} of a round. "
             "Try `overlap`, which lets them step on; the simulator shows what your model gains."
@@ -43,11 +46,14 @@ def advise(record: RoundRecord, settings: Settings) -> str | None:
     return None
 
 
-def _bears_delay(record: RoundRecord, settings: Settings) -> bool:
+def _bears_delay(record: RoundRecord, updates: Sequence[Update], settings: Settings) -> bool:
     """Whether this is plain averaging of updates that do not cancel.
 
     Elsewhere the delay of `overlap` may cost more rounds than it saves, or a sample waits anyway.
+    SGD with momentum can end a round beyond the optimum, and the delay makes that swing grow.
     """
+    if any(each.report.step_sum and not each.report.plain_sgd for each in updates):
+        return False
     algorithm = choose_algorithm(settings)
     is_plain = not algorithm.tuned and algorithm.outer == "none"
     suits = is_plain and algorithm.correction != "control" and cancellation(record) <= 1

@@ -292,7 +292,7 @@ class Learner:
         record = describe_round(plan, updates, combined.shares, spread, squared, turnout, seconds)
         if isinstance(model.outer, Whitened):
             record.slope_left = model.outer.slope_left()
-        record.advice = advise(record, settings)
+        record.advice = advise(record, updates, settings)
         if settings.overlap:
             memory.forecaster.observe(record)
         diverged = len(turnout.diverged)
