@@ -20,10 +20,9 @@ from localsgd_client.connection.outgoing import Outgoing
 from localsgd_client.connection.protocol import DamagedChunkError, SiteProtocol, StreamPhase
 from localsgd_client.connection.replica import Replica
 from localsgd_common import wire
-from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import Layout, bytes_of
 from localsgd_common.update.chain import Chain
-from localsgd_common.update.codecs import make_codec
+from localsgd_common.update.codecs import make_framings
 from localsgd_protos import training_pb2 as pb
 from localsgd_server.learning.learner import CustomParts
 from localsgd_server.run.coordinator import Coordinator
@@ -154,6 +153,8 @@ class MadeUpdate:
     shift: torch.Tensor | None
     is_sound: bool
     rejection: str | None = None
+    control: torch.Tensor | None = None
+    """What the site's control variate becomes if this counts."""
 
 
 class SteppedSite:
@@ -251,8 +252,8 @@ class SteppedSite:
             return
         match news := self.protocol.take():
             case pb.Welcome():
-                codec = make_codec(news.compression, news.top_k)
-                self._replica = Replica(Framings(Layout(LAYOUT), codec, news.sections))
+                coding = news.compression, news.top_k, news.sections, news.narrow_sections
+                self._replica = Replica(make_framings(Layout(LAYOUT), *coding))
                 self._chain = Chain(self._replica.framings)
                 join = pb.Join(layout=LAYOUT, examples=1, evaluates=True, plain_rate=RATE)
                 self._queue(self.protocol.join(join, self._replica))
@@ -296,6 +297,7 @@ class SteppedSite:
             updates.append(MadeUpdate(self.name, start, report, weights, shift, scale == 1))
             mean_gradient = gradient if self._term.wants_mean_gradient else None
             outgoing = Outgoing.of(self._chain.send(self._read, mean_gradient))
+            updates[-1].control = self._chain.state().get("pending_control")
         self._queue(self.protocol.answer(report, outgoing))
 
     def _read(self, start, stop):

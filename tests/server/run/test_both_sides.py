@@ -3,6 +3,7 @@
 Whatever happens:
 - a site takes a model only once that very model is on the coordinator's disk;
 - a round averages sound updates that were made for it from the model before it, each once;
+- the coordinator's control variate is the mean of those of the sites that it includes;
 - each round and evaluation names the sites that it lacks;
 - neither side finds that the other has broken the protocol, and no task raises;
 - once the faults stop the run finishes, and every site ends with the final model.
@@ -30,7 +31,7 @@ FIXED_SETTINGS = {"clients": 3, "evaluate_every": 1, "grace": 1, "round_timeout"
 SETTINGS = st.fixed_dictionaries(
     {"rounds": st.integers(1, 6)},
     optional={
-        "algorithm": st.sampled_from(["scaffold", "scaffnew"]),
+        "algorithm": st.sampled_from(["scaffold", "scaffnew", "auto"]),
         "compression": st.just("int8"),
         "clients_per_round": st.just(2),
         "required": st.just(["bob"]),
@@ -64,7 +65,7 @@ FAULTS = st.builds(
 class PlainWorld(World):
     def __init__(self, *arguments):
         super().__init__(*arguments)
-        self.counted = []
+        self.counted, self.controls = [], {}
 
     def check_round(self, saved, state):
         round, clients = saved.round, state["record"].clients
@@ -78,10 +79,20 @@ class PlainWorld(World):
         if "clients_per_round" not in self.settings:
             assert state["attendance"].absent.keys() == set(NAMES).difference(names)
         self.counted += counted
+        self.controls |= {(update.name, round): update.control for update in counted}
+        if self.settings.get("algorithm") == "auto":
+            self.check_exact_mean(state["memory"].controls, state["controls"])
+            return
         self.check_corrections(counted)
         mean = torch.stack([update.weights for update in counted]).mean(0)
         tolerance = 2e-3 if "compression" in self.settings else 1e-6
         assert (saved.weights - mean).abs().max() < tolerance
+
+    def check_exact_mean(self, account, mean):
+        """Whatever the narrow changes have lost, the master copy of c has not."""
+        if account.members and not account.broken:
+            own = [self.controls[name, last] for name, (_, last) in account.members.items() if last]
+            assert (sum(own) / len(account.members) - mean).abs().max() < 1e-5
 
     def check_corrections(self, counted):
         """SCAFFOLD's c is the mean of the sites' c_m, unless a site or a plan says otherwise."""
@@ -142,6 +153,13 @@ def test_any_faults_in_any_order(runs):
 
     holds()
     assert reached == {*Phase, *StreamPhase, *WorkPhase} - {*STEPS, Phase.STEP_CLOSED}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_narrow_control_variates_outlast_cuts_and_kills(seed):
+    kinds = ("garble_down", "cut", "kill_coordinator", "kill_site", "send_nan", "cut_unnoticed")
+    faults = [Fault(150, kind, name, 0) for kind, name in zip(kinds, NAMES * 2, strict=True)]
+    assert Phase.ENDED in play({"rounds": 10, "algorithm": "auto"}, seed % 2, seed, faults)
 
 
 def test_a_site_that_is_killed_behind_a_dead_stream_comes_back():
