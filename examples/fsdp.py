@@ -5,6 +5,7 @@ torchrun --standalone --nproc-per-node 2 examples/fsdp.py dave.invite
 
 import os
 import sys
+import time
 
 import torch
 from cnn import accuracy, make_model, site_data
@@ -41,6 +42,7 @@ def main(invite: str) -> None:
     if distributed.get_rank() == 0:
         print(score)
     distributed.destroy_process_group()
+    time.sleep(1)  # torch aborts if Python exits while gloo's threads free the last all-gather.
 
 
 if __name__ == "__main__":
