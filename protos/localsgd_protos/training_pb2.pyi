@@ -195,7 +195,7 @@ class Wanted(_message.Message):
     def __init__(self, upload_id: _Optional[int] = ..., upload_chunks: _Optional[int] = ...) -> None: ...
 
 class Plan(_message.Message):
-    __slots__ = ("task", "round", "rounds", "local_steps", "local_epochs", "seconds", "steps_before", "epochs_before", "evaluate", "config", "rollbacks", "sound_round", "sections", "correction", "proximal", "lean_scale", "rebuild_controls", "control_strength", "control_gain", "global_batch_norm", "absent_share", "question", "drop_momentum", "next", "forecast")
+    __slots__ = ("task", "round", "rounds", "local_steps", "local_epochs", "seconds", "steps_before", "epochs_before", "evaluate", "config", "rollbacks", "sound_round", "sections", "correction", "proximal", "lean_scale", "rebuild_controls", "control_strength", "control_gain", "spare_unreached", "global_batch_norm", "absent_share", "question", "drop_momentum", "next", "forecast")
     class Task(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         TRAIN: _ClassVar[Plan.Task]
@@ -225,6 +225,7 @@ class Plan(_message.Message):
     REBUILD_CONTROLS_FIELD_NUMBER: _ClassVar[int]
     CONTROL_STRENGTH_FIELD_NUMBER: _ClassVar[int]
     CONTROL_GAIN_FIELD_NUMBER: _ClassVar[int]
+    SPARE_UNREACHED_FIELD_NUMBER: _ClassVar[int]
     GLOBAL_BATCH_NORM_FIELD_NUMBER: _ClassVar[int]
     ABSENT_SHARE_FIELD_NUMBER: _ClassVar[int]
     QUESTION_FIELD_NUMBER: _ClassVar[int]
@@ -250,13 +251,14 @@ class Plan(_message.Message):
     rebuild_controls: bool
     control_strength: float
     control_gain: float
+    spare_unreached: bool
     global_batch_norm: bool
     absent_share: float
     question: str
     drop_momentum: bool
     next: Plan
     forecast: Forecast
-    def __init__(self, task: _Optional[_Union[Plan.Task, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., seconds: _Optional[float] = ..., steps_before: _Optional[int] = ..., epochs_before: _Optional[int] = ..., evaluate: bool = ..., config: _Optional[str] = ..., rollbacks: _Optional[int] = ..., sound_round: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., proximal: _Optional[float] = ..., lean_scale: _Optional[float] = ..., rebuild_controls: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ..., global_batch_norm: bool = ..., absent_share: _Optional[float] = ..., question: _Optional[str] = ..., drop_momentum: bool = ..., next: _Optional[_Union[Plan, _Mapping]] = ..., forecast: _Optional[_Union[Forecast, _Mapping]] = ...) -> None: ...
+    def __init__(self, task: _Optional[_Union[Plan.Task, str]] = ..., round: _Optional[int] = ..., rounds: _Optional[int] = ..., local_steps: _Optional[int] = ..., local_epochs: _Optional[int] = ..., seconds: _Optional[float] = ..., steps_before: _Optional[int] = ..., epochs_before: _Optional[int] = ..., evaluate: bool = ..., config: _Optional[str] = ..., rollbacks: _Optional[int] = ..., sound_round: _Optional[int] = ..., sections: _Optional[_Iterable[str]] = ..., correction: _Optional[str] = ..., proximal: _Optional[float] = ..., lean_scale: _Optional[float] = ..., rebuild_controls: bool = ..., control_strength: _Optional[float] = ..., control_gain: _Optional[float] = ..., spare_unreached: bool = ..., global_batch_norm: bool = ..., absent_share: _Optional[float] = ..., question: _Optional[str] = ..., drop_momentum: bool = ..., next: _Optional[_Union[Plan, _Mapping]] = ..., forecast: _Optional[_Union[Forecast, _Mapping]] = ...) -> None: ...
 
 class Forecast(_message.Message):
     __slots__ = ("change", "last_change", "last_step")

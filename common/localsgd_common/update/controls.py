@@ -24,6 +24,9 @@ CONTROLS = "controls"
 """The section that holds c on the way down, and the change to c_m on the way up."""
 
 _LARGE_BYTES = 1 << 20
+# Adam and its kin would take full steps on the correction alone, in weights that a site's data does
+# not reach, such as other sites' rows of an embedding. There c_m has faded below this share of c.
+UNREACHED_BELOW = 0.01
 
 
 def _like(vector: Tensor) -> Tensor:
@@ -71,7 +74,12 @@ class ControlVariate(Correction):
         # Sites do not compare their strengths, and a huge one would drown the others' updates.
         strength = min(max(plan.control_strength, 0.0), 1.0)
         self._unapplied = 1 - strength if briefing.secure else 0.0
-        shift = torch.sub(mean, self._own, out=_like(mean)).mul_(strength)
+        shift, unreached = _like(mean), None
+        if plan.spare_unreached:
+            unreached = torch.div(self._own, mean, out=shift).abs_() < UNREACHED_BELOW
+        torch.sub(mean, self._own, out=shift).mul_(strength)
+        if unreached is not None:
+            shift.masked_fill_(unreached, 0)
         return Term(shift, wants_mean_gradient=CONTROLS in plan.sections)
 
     def send(self, draft: Draft) -> None:

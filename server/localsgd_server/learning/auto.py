@@ -1,6 +1,6 @@
 """The `auto` rule: three small controllers, each fed by one measurement of the last round.
 
-docs/algorithms.md explains them. None needs the user's loss, learning rate or kind of optimizer.
+docs/algorithms.md explains them. None needs the user's loss or kind of optimizer.
 """
 
 import math
@@ -102,8 +102,7 @@ class Strength(BaseModel):
         ratio = drift / self.plain_drift if self.plain_drift else 1.0
         share = f"{ratio:.0%}" if ratio >= 0.01 else "under 1%"
         reason = f"the sites drift apart {share} as much as without it"
-        # Adam makes full steps of the correction alone, in the rows of an embedding that a site
-        # never sees. All sites take those alike, so a higher likeness excuses nothing here.
+        # All sites may follow a runaway correction alike, so a higher likeness excuses nothing here.
         if ratio > BLOWS_UP_ABOVE:
             return f"{self.give_up()}: {reason}"
         self.has_helped |= likeness(record) > self.plain_likeness + HELPS_ABOVE

@@ -79,6 +79,8 @@ class Memory(BaseModel):
     """For each site: the last round in which its update counted, and its steps in all of them."""
     wild: set[str] = set()
     """Sites whose last update was wild."""
+    is_adaptive: bool = False
+    """No site of the last round took SGD's steps, whose length follows the gradient's."""
     promised: dict[str, Any] = {}
     """Under `overlap`, what the last plan said of this round, whose steps have begun."""
     controls: ControlMean = ControlMean()
@@ -169,6 +171,7 @@ class Learner:
         if plan.correction == "control":
             plan.control_strength = tuner.correction.strength if algorithm.tuned else 1.0
             plan.control_gain = tuner.correction.gain if algorithm.tuned else 1.0
+            plan.spare_unreached = algorithm.tuned and memory.is_adaptive
             if settings.overlap:
                 plan.control_gain = DELAYED_GAIN
                 plan.lean_scale *= DELAYED_GAIN
@@ -368,6 +371,7 @@ class Learner:
         memory, plan = self.memory, self.plan
         memory.round, ahead = plan.round, plan_ahead(plan)
         memory.promised = {name: getattr(ahead, name) for name in NEXT_FIELDS} if ahead else {}
+        memory.is_adaptive = not any(update.report.step_sum for update in updates)
         memory.epochs += plan.local_epochs
         memory.steps += 0 if plan.local_epochs or plan.seconds else plan.local_steps
         for update in updates:

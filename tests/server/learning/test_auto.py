@@ -144,7 +144,7 @@ class Ratings(nn.Module):
         return rows[..., 1:].prod(1).sum(1) + rows[..., 0].sum(1)
 
 
-def test_the_correction_rests_when_it_moves_rows_that_a_site_never_sees():
+def test_adaptive_steps_are_not_corrected_in_rows_that_a_site_never_sees():
     dice = torch.Generator().manual_seed(0)
     users, items = (torch.randint(*span, [4000], generator=dice) for span in ((0, 200), (200, 300)))
     pairs = torch.stack([users, items], 1)
@@ -160,8 +160,8 @@ def test_the_correction_rests_when_it_moves_rows_that_a_site_never_sees():
         simulate(problem, algorithm=name, local_steps=10, rounds=15)
         for name in ("local-sgd", "auto")
     )
-    assert "rests" in records(auto)[1].decision
-    assert auto.metrics["loss"] < plain.metrics["loss"]
+    assert all(record.correction_strength for record in records(auto)[1:])
+    assert auto.metrics["loss"] < plain.metrics["loss"] / 2
 
 
 def test_a_sample_of_one_site_is_not_taken_for_sites_that_agree():

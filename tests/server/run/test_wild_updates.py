@@ -100,11 +100,12 @@ def test_a_site_that_would_hold_nearly_all_the_weight_is_refused_before_round_on
 
 def test_auto_only_asks_again_for_an_update_that_fails_its_checksum(begin):
     server, (alice, bob) = begin(2, algorithm="auto")
-    alice.answer([1] * 8 + [0] * 8, damage=True)
+    update = [1] * 8 + [0] * 4  # The control variate's eight values take 16 bits each.
+    alice.answer(update, damage=True)
     assert not alice.expect("rejected").diverged
     alice.take()
     for client in (alice, bob):
-        client.answer([1] * 8 + [0] * 8)
+        client.answer(update)
     assert alice.take().plan.control_strength > 0
     assert not any("diverged" in event.message for event in server.events())
 
