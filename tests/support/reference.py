@@ -182,7 +182,7 @@ def auto(sites, p, rate, steps, choices):
         own = own + (0.7 if strength else 1) * (-changes / (rate * steps) - shifts - own)
         change, alike = mean(p, changes), likeness(p, changes)
         moment = 0.9 * moment + change.T @ change / (change**2).sum()
-        floor = 0.002 + 0.1 * alike**4
+        floor = 0.002 + alike**8
         step = whiten(velocity.ahead(change), moment, floor)
         step = whiten(step.T, step @ step.T, floor + 0.02).T
         plain = alike if round == len(choices) else 0

@@ -44,7 +44,7 @@ FEW_STEPS = 10
 SWELLS_ABOVE = 1.5
 WARMING_ABOVE = 1.05
 COOLING_SHARE = 0.15
-LOWEST_FLOOR, ALIKE_FLOOR = 0.002, 0.1
+LOWEST_FLOOR = 0.002
 # A first guess of the steps past which more local work adds little to a round.
 USEFUL_STEPS, UNLIKE_SHARE = 40, 0.1
 STALL_SHARE = 0.3
@@ -210,7 +210,7 @@ class Stride(BaseModel):
 
 def whitening_floor(alike: float) -> float:
     """Return a floor that rises as the sites agree: their main directions are then the signal."""
-    return LOWEST_FLOOR + ALIKE_FLOOR * alike**4
+    return LOWEST_FLOOR + alike**8
 
 
 class Period(BaseModel):
