@@ -100,7 +100,9 @@ class RoundRecord(BaseModel):
     heterogeneity: float | None = Field(description="The estimate of σ_f².")
     heterogeneity_biased: bool = Field(description="True unless control variates measured it.")
     advice: str | None = None
-    decision: str | None = Field(default=None, description="What `auto` changed after it, and why.")
+    decision: str | None = Field(
+        default=None, description="What changed by itself after it, and why."
+    )
 
 
 class WorstClient(BaseModel):
@@ -191,9 +193,7 @@ class Status(BaseModel):
     heterogeneity_biased: bool = True
     drift: float | None = None
     advice: str | None = None
-    decision: str | None = Field(
-        default=None, description="The last change that `auto` made, and why."
-    )
+    decision: str | None = Field(default=None, description="The last automatic change, and why.")
     in_force: list[str] = Field(
         default=[], description="One sentence for each choice of `auto` that holds now, with why."
     )

@@ -102,7 +102,7 @@ class Strength(BaseModel):
         ratio = drift / self.plain_drift if self.plain_drift else 1.0
         share = f"{ratio:.0%}" if ratio >= 0.01 else "under 1%"
         reason = f"the sites drift apart {share} as much as without it"
-        # All sites may follow a runaway correction alike, so a higher likeness excuses nothing here.
+        # All sites may follow a runaway correction alike, so a higher likeness is no excuse.
         if ratio > BLOWS_UP_ABOVE:
             return f"{self.give_up()}: {reason}"
         self.has_helped |= likeness(record) > self.plain_likeness + HELPS_ABOVE

@@ -33,6 +33,36 @@ TUNED: Shares = 0.5, -0.45, 0.85
 # which lengthens the sites' changes more than their mean, cannot feed on itself.
 OWN_REACH = 0.33
 
+# Changes this many times as long as the shortest so far are a swing that no guess has damped.
+RUNAWAY = 3.0
+
+
+class Brake(BaseModel):
+    """Stops the steps ahead for a while when sites swing ever wider. Ordinary rounds calm them."""
+
+    shortest: float = 0.0
+    """The shortest typical change so far, scaled up by any later rise in `reach`."""
+    reach: float = 0.0
+    """H times the sites' rate, in the last round."""
+    rest: int = 0
+    """Rounds left without steps ahead."""
+    failures: int = 0
+
+    def observe(self, record: RoundRecord, length: float) -> str | None:
+        before, self.reach = self.reach, record.local_steps * record.site_rate
+        if 0 < before < self.reach:
+            self.shortest *= self.reach / before
+        if self.rest or not 0 < self.shortest < length:
+            self.shortest = length
+        if self.rest or length <= RUNAWAY * self.shortest:
+            self.rest = max(0, self.rest - 1)
+            return None
+        self.rest, self.failures = 8 << self.failures, self.failures + 1
+        return (
+            f"`overlap` rests for {self.rest} rounds: the sites' changes have become "
+            f"{length / self.shortest:.1f} times as long"
+        )
+
 
 class Forecaster(BaseModel):
     """What the rounds so far say about the sites."""

@@ -30,7 +30,7 @@ from localsgd_server.learning.auto import Tuner, whitening_floor
 from localsgd_server.learning.combine import ReadableUpdates
 from localsgd_server.learning.controls import DELAYED_GAIN, ControlMean, sections_for
 from localsgd_server.learning.diagnostics import describe_round
-from localsgd_server.learning.forecast import Forecaster
+from localsgd_server.learning.forecast import Brake, Forecaster
 from localsgd_server.learning.global_model import GlobalModel
 from localsgd_server.learning.guard import RECENT_ROUNDS, Guard, Limit, Standing
 from localsgd_server.learning.health import BlownUpError, Health, check_outer_step
@@ -86,6 +86,7 @@ class Memory(BaseModel):
     controls: ControlMean = ControlMean()
     tuner: Tuner = Tuner()
     forecaster: Forecaster = Forecaster()
+    brake: Brake = Brake()
     guard: Guard = Guard()
     health: Health = Health()
 
@@ -149,7 +150,8 @@ class Learner:
         if settings.overlap:
             rate, _ = self._outer_rates()
             forecast = memory.forecaster.choose(algorithm, rate, own_outer=bool(self._parts.outer))
-            terms = terms | memory.promised | {"next": terms, "forecast": forecast}
+            ahead = {} if memory.brake.rest else {"next": terms, "forecast": forecast}
+            terms = terms | memory.promised | ahead
         plan = self.plan = pb.Plan(
             **terms,
             round=memory.round + 1,
@@ -296,11 +298,11 @@ class Learner:
         if isinstance(model.outer, Whitened):
             record.slope_left = model.outer.slope_left()
         record.advice = advise(record, updates, settings)
-        if settings.overlap:
-            memory.forecaster.observe(record)
         diverged = len(turnout.diverged)
         highest = self._variances.highest_rate(plan)
         record.decision = memory.tuner.observe(record, diverged, settings, self.algorithm, highest)
+        if settings.overlap:
+            self._watch_swings(record)
 
         self._step(record, _idle_everywhere(updates), before)
         if plan.correction == "control":
@@ -313,6 +315,13 @@ class Learner:
             raise BlownUpError("the weights have outgrown float16")
         self._count(updates)
         return record
+
+    def _watch_swings(self, record: RoundRecord) -> None:
+        """`auto` needs no brake, since it shortens its own step."""
+        forecaster, brake = self.memory.forecaster, self.memory.brake
+        forecaster.observe(record)
+        if not self.algorithm.tuned and (news := brake.observe(record, forecaster.length)):
+            record.decision = "; ".join(filter(None, [record.decision, news]))
 
     def _weight(self, examples: int) -> float:
         return float(examples) if self._settings.weighting == "examples" else 1.0
