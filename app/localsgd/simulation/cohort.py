@@ -15,7 +15,7 @@ from localsgd.simulation.measuring import Measurer
 from localsgd.simulation.problem import Problem
 from localsgd.simulation.stepper import GroupRound, Stepper
 from localsgd_client.privacy.terms import Privacy
-from localsgd_client.training.optimizers import plain_rate
+from localsgd_client.training.optimizers import decays_through_gradients, plain_rate
 from localsgd_common.model.framing import Framings
 from localsgd_common.model.layout import allocate, bytes_of
 from localsgd_common.settings import Settings
@@ -59,10 +59,16 @@ class _Client:
     """One client's stages, and its row of bytes, which is laid out like a snapshot."""
 
     def __init__(
-        self, index: int, row: Tensor, framings: Framings, published: Tensor, secure: bool
+        self,
+        index: int,
+        row: Tensor,
+        framings: Framings,
+        published: Tensor,
+        secure: bool,
+        decays: bool,
     ) -> None:
         self.index = index
-        self.chain = Chain(framings, secure)
+        self.chain = Chain(framings, secure, decays)
         self.start, self.report = pb.Start(), pb.Report()
         self.term = Term()
         self.ahead: _Ahead | None = None
@@ -157,8 +163,10 @@ class Cohort:
         self._data = allocate(count * len(published)).view(count, -1)
         self._weights = self._data[:, : layout.vector_bytes].view(layout.working_dtype)
         secure = settings.secure_aggregation
+        self._decays = decays_through_gradients([self._stepper.optimizer])
         self._clients = [
-            _Client(*row, framings, published, secure) for row in enumerate(self._data)
+            _Client(*row, framings, published, secure, self._decays)
+            for row in enumerate(self._data)
         ]
         self.names = [f"client-{index:0{len(str(count - 1))}}" for index in range(count)]
         self.examples = list(batches.examples)
@@ -170,7 +178,8 @@ class Cohort:
 
     def restart(self, client: int) -> None:
         """Lose the optimizer's and the stages' state, as a process without a state folder would."""
-        self._clients[client].chain = Chain(self._framings, self._clients[client].secure)
+        secure = self._clients[client].secure
+        self._clients[client].chain = Chain(self._framings, secure, self._decays)
         self._clients[client].ahead = None
         self._stepper.restart(client)
 

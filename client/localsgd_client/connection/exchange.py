@@ -83,8 +83,8 @@ class Bystander:
         """Whether the round under way no longer matters."""
         return False
 
-    def prepare(self, welcome: pb.Welcome, weights: Source) -> Tensor:
-        """Return the memory that will hold each global model."""
+    def prepare(self, welcome: pb.Welcome, weights: Source, decays: bool = False) -> Tensor:
+        """Return the memory that will hold each global model. `decays` is a `Briefing`'s."""
         self._weights = weights
         return allocate(weights.layout.nbytes)
 
@@ -166,11 +166,11 @@ class Exchange(Bystander):
             self._masker = Masker(keyring, welcome.run_id, self._policy)
         return welcome
 
-    def prepare(self, welcome: pb.Welcome, weights: Source) -> Tensor:
+    def prepare(self, welcome: pb.Welcome, weights: Source, decays: bool = False) -> Tensor:
         coding = welcome.compression, welcome.top_k, welcome.sections, welcome.narrow_sections
         self._weights = weights
         self._replica = Replica(make_framings(weights.layout, *coding))
-        self._chain = Chain(self._replica.framings, secure=self._masker is not None)
+        self._chain = Chain(self._replica.framings, self._masker is not None, decays)
         return self._replica.data
 
     def join(self, join: pb.Join, private: int | None = None) -> None:

@@ -7,7 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, optim
 from torch.optim import LBFGS, SGD, Optimizer
 
 from localsgd_client.model.sharded import local
@@ -86,6 +86,18 @@ def full_rate(optimizer: Optimizer) -> float:
     """Return the largest rate that the groups name, before any scheduler has scaled it."""
     groups = optimizer.param_groups
     return max(float(g.get("max_lr") or g.get("initial_lr") or g.get("lr") or 0) for g in groups)
+
+
+def decays_through_gradients(optimizers: Sequence[Optimizer]) -> bool:
+    """Whether weight decay joins the gradients, as in Adam, and not the weights, as in AdamW."""
+    adams = optim.Adam, optim.Adamax, optim.NAdam, optim.RAdam
+    kinds = (*adams, optim.RMSprop, optim.Adagrad, optim.Adadelta)
+    return any(
+        group.get("weight_decay") and not group.get("decoupled_weight_decay")
+        for each in optimizers
+        if isinstance(each, kinds) and not isinstance(each, optim.AdamW)
+        for group in each.param_groups
+    )
 
 
 def gradient_scale(optimizers: Sequence[Optimizer]) -> float:

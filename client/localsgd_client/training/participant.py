@@ -22,6 +22,7 @@ from localsgd_client.training.master_weights import masters_following
 from localsgd_client.training.metrics import MetricLog, mean_of
 from localsgd_client.training.optimizers import (
     check_optimizers,
+    decays_through_gradients,
     idle_places,
     innermost,
     plain_rate,
@@ -213,7 +214,8 @@ class Participant:
         self.protection = protect(
             site, optimizers, self._weights, self._ranks, welcome.run_id, name
         )
-        self._model = self.exchange.prepare(welcome, self._spread.whole)
+        decays = decays_through_gradients(optimizers)
+        self._model = self.exchange.prepare(welcome, self._spread.whole, decays)
         self._data = self._spread.room_for(self._model)
         """The last global model's bytes, as far as this rank holds it."""
         self.keeper = Keeper(site, optimizers, self._weights, welcome.run_id, name)

@@ -26,8 +26,8 @@ _REJECTED = -1
 class Chain:
     """One site's stages, and what they all need to know of its last update."""
 
-    def __init__(self, framings: Framings, secure: bool = False) -> None:
-        self._framings, self._secure = framings, secure
+    def __init__(self, framings: Framings, secure: bool = False, decays: bool = False) -> None:
+        self._framings, self._secure, self._decays = framings, secure, decays
         self._rollbacks = 0
         self._answered_round = 0
         """The round of the last update sent, unless that is known not to have counted."""
@@ -62,9 +62,8 @@ class Chain:
         counted = start.counted_round == self._answered_round
         just_counted = counted and self._holds_update and plan.round == self._answered_round + 1
         self._answered_round, self._holds_update = start.counted_round, False
-        briefing = Briefing(
-            start, snapshot, report, counted, pull if just_counted else None, self._secure
-        )
+        fresh = pull if just_counted else None
+        briefing = Briefing(start, snapshot, report, counted, fresh, self._secure, self._decays)
         self._briefing, term = briefing, _NO_TERM
         for stage in self._stages:
             term = stage.begin(briefing, term)

@@ -75,7 +75,8 @@ class ControlVariate(Correction):
         strength = min(max(plan.control_strength, 0.0), 1.0)
         self._unapplied = 1 - strength if briefing.secure else 0.0
         shift, unreached = _like(mean), None
-        if plan.spare_unreached:
+        # Uncorrected, Adam would take full steps on its decay alone, and undo other sites' work.
+        if plan.spare_unreached and not briefing.decays:
             unreached = torch.div(self._own, mean, out=shift).abs_() < UNREACHED_BELOW
         torch.sub(mean, self._own, out=shift).mul_(strength)
         if unreached is not None:

@@ -39,6 +39,8 @@ class Briefing:
     """
     secure: bool
     """The update goes into a secure sum."""
+    decays: bool
+    """The site's optimizer adds weight decay to each gradient before it scales the step."""
 
 
 @dataclass(slots=True)
