@@ -40,6 +40,15 @@ def test_a_run_that_the_delay_would_blow_up_ends_at_the_optimum(monkeypatch):
     assert simulate(overshooting_problem(), **terms).failure
 
 
+def test_a_rate_that_falls_and_rises_again_does_not_hide_a_swing():
+    def restarts(optimizer):
+        return torch.optim.lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 50, eta_min=0.015)
+
+    problem = replace(overshooting_problem(), scheduler=restarts)
+    result = simulate(problem, local_steps=10, rounds=50, overlap=True)
+    assert not result.failure and result.metrics["error"] < 0.1
+
+
 def test_longer_changes_under_a_warm_up_are_no_swing():
     def warm_up(optimizer):
         return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1.3 ** min(step - 30, 0))

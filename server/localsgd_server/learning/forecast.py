@@ -41,19 +41,21 @@ class Brake(BaseModel):
     """Stops the steps ahead for a while when sites swing ever wider. Ordinary rounds calm them."""
 
     shortest: float = 0.0
-    """The shortest typical change so far, scaled up by any later rise in `reach`."""
+    """The shortest typical change so far, scaled up to what it would be at `reach`."""
     reach: float = 0.0
-    """H times the sites' rate, in the last round."""
+    """The highest H times rate so far. Against the last, a cyclic rate would excuse any growth."""
     rest: int = 0
     """Rounds left without steps ahead."""
     failures: int = 0
 
     def observe(self, record: RoundRecord, length: float) -> str | None:
-        before, self.reach = self.reach, record.local_steps * record.site_rate
-        if 0 < before < self.reach:
-            self.shortest *= self.reach / before
-        if self.rest or not 0 < self.shortest < length:
-            self.shortest = length
+        reach = record.local_steps * record.site_rate
+        if 0 < self.reach < reach:
+            self.shortest *= reach / self.reach
+        self.reach = max(self.reach, reach)
+        scaled = length * (self.reach / max(reach, 1e-30)) if self.reach else length
+        if self.rest or not 0 < self.shortest < scaled:
+            self.shortest = scaled
         if self.rest or length <= RUNAWAY * self.shortest:
             self.rest = max(0, self.rest - 1)
             return None
