@@ -26,7 +26,8 @@ CONTROLS = "controls"
 _LARGE_BYTES = 1 << 20
 # Adam and its kin would take full steps on the correction alone, in weights that a site's data does
 # not reach, such as other sites' rows of an embedding. There c_m has faded below this share of c.
-UNREACHED_BELOW = 0.01
+# A higher share would take in small but real gradients, which Adam scales up against the others.
+UNREACHED_BELOW = 1e-6
 
 
 def _like(vector: Tensor) -> Tensor:
@@ -76,7 +77,8 @@ class ControlVariate(Correction):
         self._unapplied = 1 - strength if briefing.secure else 0.0
         shift, unreached = _like(mean), None
         # Uncorrected, Adam would take full steps on its decay alone, and undo other sites' work.
-        if plan.spare_unreached and not briefing.decays:
+        # In a secure sum, steps that differ from the control variate would tell what a site lacks.
+        if plan.spare_unreached and not (briefing.decays or briefing.secure):
             unreached = torch.div(self._own, mean, out=shift).abs_() < UNREACHED_BELOW
         torch.sub(mean, self._own, out=shift).mul_(strength)
         if unreached is not None:
