@@ -26,29 +26,22 @@ from tables import duration, print_header, print_row
 
 MEGABITS, ROUND_TRIP_MS = 100, 50
 TARGETS = (0.817, 0.837, 0.847)
-# No run gets to its end: each is stopped after its entry's `rounds`.
+# No run gets to its end: each is stopped after its system's most rounds.
 CASE = Case(clients=SITES, megabytes=10.2, tensors=4, rounds=200)
 # More than joining takes, and a twentieth of the model.
 UNDER_WAY_BYTES = 500_000
-ADVISED = {"algorithm": "auto", "local_steps": "auto", "compression": "int4"}
-ENTRIES = {
-    "ours": {"title": "localsgd, `int4`", "rounds": 25, "rate": 0.05, "server": ADVISED},
-    "flower": {
-        "title": "Flower, FedYogi",
-        "rounds": 120,
-        "rate": 0.05,
-        "steps": 12,
-        "strategy": "FedYogi",
-        "arguments": {"eta": 0.002, "beta_1": 0.6, "tau": 1e-4},
-    },
-    "nvflare": {
-        "title": "NVFlare, FedOpt with Nesterov",
-        "rounds": 120,
-        "rate": 0.05,
-        "steps": 3,
-        "optimizer": "torch.optim.SGD",
-        "arguments": {"lr": 2, "momentum": 0.8, "nesterov": True},
-    },
+ADVISED = {"algorithm": "auto", "local_steps": "auto"}
+YOGI = {"steps": 12, "strategy": "FedYogi", "arguments": {"eta": 0.002, "beta_1": 0.6, "tau": 1e-4}}
+NESTEROV = {
+    "steps": 3,
+    "optimizer": "torch.optim.SGD",
+    "arguments": {"lr": 2, "momentum": 0.8, "nesterov": True},
+}
+# Each system's title, its most rounds and its settings. Every site steps at a rate of 0.05.
+SYSTEMS = {
+    "ours": ("localsgd, `auto`", 30, {}),
+    "flower": ("Flower, FedYogi", 120, YOGI),
+    "nvflare": ("NVFlare, FedOpt with Nesterov", 120, NESTEROV),
 }
 
 
@@ -79,7 +72,8 @@ def start(entry: dict, processes: Processes, peers: Path) -> float:
         python = peers / "nvflare/bin/python"
         return launch.start_nvflare(CASE, processes, python, "systems.race_nvflare", NEAR, links)
     client = (sys.executable, "-m", "systems.race_ours")
-    return launch.start_ours(CASE, processes, entry["server"], NEAR, links, client)
+    settings = ADVISED | {"compression": f"int{entry['upload_bits']}"}
+    return launch.start_ours(CASE, processes, settings, NEAR, links, client)
 
 
 def watch(processes: Processes) -> list[tuple[float, int]]:
@@ -128,22 +122,25 @@ def describe(target: float, runs: list[list[Point]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--systems", nargs="+", choices=ENTRIES, default=list(ENTRIES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0])
+    parser.add_argument("--systems", nargs="+", choices=SYSTEMS, default=list(SYSTEMS))
+    parser.add_argument("--bits", nargs="+", type=int, choices=[4, 8], default=[4, 8])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--peers", type=Path, default=Path.home() / ".cache/localsgd-peers")
     args = parser.parse_args()
     for peer in PEERS.keys() & args.systems:
         install_peer(args.peers / peer, PEERS[peer])
     keep_to_loopback()
 
-    print_header("System", *(f"To {target:.1%}" for target in TARGETS), "Round", "Start-up")
-    for entry in map(ENTRIES.get, args.systems):
+    print_header("System", "Bits", *(f"To {target:.1%}" for target in TARGETS), "Round", "Start-up")
+    for system, bits in itertools.product(args.systems, args.bits):
+        title, most, settings = SYSTEMS[system]
+        entry = {"rounds": most, "rate": 0.05, "upload_bits": bits, **settings}
         start_ups, runs = zip(
             *(run(entry, seed, args.peers.resolve()) for seed in args.seeds), strict=True
         )
         rounds = [b.seconds - a.seconds for points in runs for a, b in itertools.pairwise(points)]
         times = (duration(statistics.median(each)) for each in (rounds, start_ups))
-        print_row(entry["title"], *(describe(target, runs) for target in TARGETS), *times)
+        print_row(title, bits, *(describe(target, runs) for target in TARGETS), *times)
 
 
 if __name__ == "__main__":

@@ -78,18 +78,27 @@ class Site:
         self.has_trained = True
         for _ in range(self.settings["steps"]):
             self.step()
-        return pack(each - start[name] for name, each in self.model.state_dict().items())
+        changes = (each - start[name] for name, each in self.model.state_dict().items())
+        return pack(changes, self.settings["upload_bits"])
 
 
-def pack(tensors: Iterable[Tensor]) -> Packed:
-    """The peers' compression: 8 bits a value, and a scale for each row."""
+def pack(tensors: Iterable[Tensor], bits: int = 8) -> Packed:
+    """The peers' compression: 8 or 4 bits a value, and a scale for each row."""
     packed = []
     for tensor in tensors:
-        scales = tensor.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / 127
-        packed += [(tensor / scales).round_().to(torch.int8).numpy(), scales.numpy()]
+        scales = tensor.abs().amax(-1, keepdim=True).clamp_(min=1e-30) / (2 ** (bits - 1) - 1)
+        codes = (tensor / scales).round_().to(torch.int8).numpy()
+        if bits == 4:
+            low, high = np.split((codes + 8).view(np.uint8), 2, axis=-1)
+            codes = low + 16 * high
+        packed += [codes, scales.numpy()]
     return packed
 
 
 def unpack(packed: Packed) -> list[Tensor]:
-    pairs = zip(packed[::2], packed[1::2], strict=True)
-    return [torch.from_numpy(codes * scales) for codes, scales in pairs]
+    tensors = []
+    for codes, scales in zip(packed[::2], packed[1::2], strict=True):
+        if codes.dtype == np.uint8:  # Each byte holds two values.
+            codes = np.concatenate([codes & 15, codes >> 4], axis=-1).view(np.int8) - 8
+        tensors.append(torch.from_numpy(codes * scales))
+    return tensors
