@@ -76,7 +76,7 @@ BLOCKS = {
         ("sh", "localsgd compare", ("manual/test_comparing.py", "test_the_commands")),
         ("python", "mlflow", ("manual/test_comparing.py", "test_the_recipe_for_mlflow")),
     ],
-    "performance.md": 4 * [("sh", "benchmarks/", BENCHMARK)],
+    "performance.md": 5 * [("sh", "benchmarks/", BENCHMARK)],
     "privacy.md": [
         ("python", "localsgd.Privacy", (SNIPPETS, "test_a_private_loop")),
         ("sh", "--epsilon", ("app/simulation/test_private_clients.py", "test_the_manuals_command")),
